@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.readers import Rows
 
@@ -16,7 +17,7 @@ from ..crawling.scope import Scope
 from ..extraction.documents import Row, dropped, rows_of
 from ..extraction.threads import thread_place
 from ..pages import Page, Skip
-from .batch import Batch, in_groups
+from .batch import Batch
 
 _BATCH_BYTES = 64 << 20
 _BATCH_THREADS = 2000

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
 from mallam.readers import Block, InputFile, Rows, blocks
@@ -14,7 +15,7 @@ from mallam.readers.streams import BadRow, Stream
 
 from ..extraction.documents import Row, dropped, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
-from .batch import Batch, in_groups
+from .batch import Batch
 from .records import needs_reshaping, reshape, turns_of
 from .warc import warc_batches
 

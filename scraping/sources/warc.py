@@ -8,6 +8,7 @@ from typing import Any
 from warcio.archiveiterator import ArchiveIterator
 from warcio.exceptions import ArchiveLoadFailed
 
+from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
 from mallam.readers import InputFile, Rows
@@ -15,7 +16,7 @@ from mallam.readers.streams import Stream
 
 from ..extraction.documents import dropped, rows_of
 from ..pages import Page, Skip
-from .batch import Batch, in_groups
+from .batch import Batch
 
 MAX_RECORD_BYTES = 50_000_000
 _BATCH_BYTES = 32 << 20
