@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from mallam.config.clean import CleanConfig, Profile
@@ -16,7 +17,7 @@ from mallam.documents import DROPPED_SCHEMA, SCHEMA, with_column
 from mallam.language_codes import CODE, UNKNOWN
 
 from . import quality
-from .boilerplate import without_boilerplate
+from .boilerplate import merged, repeated_lines, sample_pages, without_boilerplate
 from .contamination import Questions
 from .draft import Draft
 from .functions import NamedFunction
@@ -40,6 +41,20 @@ class Cleaned(NamedTuple):
     tally: Tally
 
 
+Sample = pa.Table
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """What the rules learnt from a sample of the whole corpus."""
+
+    repeated_lines: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.repeated_lines.tobytes())
+
+
 @dataclass(frozen=True)
 class Cleaner:
     """Small enough to send with every task. What is slow to build is built once in each process."""
@@ -50,6 +65,7 @@ class Cleaner:
     profile: Profile = "prose"
     languages: Sequence[str] = ()
     repeated_lines: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    learnt: Learnt | None = None
 
     @classmethod
     def of(cls, settings: CleanConfig, functions: Sequence[str | Function] = ()) -> Self:
@@ -70,6 +86,12 @@ class Cleaner:
     def suits_threads(self, input_bytes: int) -> bool:
         """Threads start at once but share the Python part of the work, and a user's code may not expect them."""
         return input_bytes < _SMALL_INPUT_BYTES and not self.functions and not self.settings.redact
+
+    def sample(self, documents: pa.Table) -> Sample:
+        return merged(map(sample_pages, slices(documents) if self.removes_boilerplate else ()))
+
+    def learn(self, samples: Iterable[Sample]) -> Learnt:
+        return Learnt(repeated_lines(samples, self.settings.boilerplate))
 
     def clean(self, documents: pa.Table) -> Cleaned:
         results = [self._clean(piece) for piece in slices(documents)]
@@ -101,7 +123,8 @@ class Cleaner:
             draft.put("meta", {row: _with_field(meta, "text", text) for row, meta, text in others})
 
     def _remove_boilerplate(self, draft: Draft) -> None:
-        left = dict(without_boilerplate(draft.table, self.repeated_lines)) if self.removes_boilerplate else {}
+        repeated = (self.learnt or self).repeated_lines
+        left = dict(without_boilerplate(draft.table, repeated)) if self.removes_boilerplate else {}
         draft.drop((row, "boilerplate", "every line repeats across its site") for row in left if not left[row])
         draft.rewrite({row: functools.partial(_replaced, text) for row, text in left.items() if text})
 

@@ -15,6 +15,8 @@ import xxhash
 
 from mallam.errors import UserError, nearest_hint
 
+Function = Callable[[dict[str, Any]], Any]
+
 
 @dataclass(frozen=True)
 class NamedFunction:

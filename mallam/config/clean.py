@@ -1,6 +1,8 @@
 """The `clean` section."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
@@ -105,6 +107,13 @@ class Boilerplate(Section):
     """It stands on at least this share of the site's pages."""
 
 
+class Quality(Section):
+    """The quality score, which is learnt for each language from the corpus."""
+
+    sample: ConfigPath | None = None
+    """A file of good text, in any input format. It sharpens the score of the languages that it holds."""
+
+
 class Benchmark(Section):
     """A file of test questions. A path alone is short for `{path: ...}`."""
 
@@ -141,8 +150,13 @@ class CleanConfig(Section):
     """Rules and repairs to turn off, by the names in the stage's table."""
     profiles: Profiles = Field(default_factory=Profiles)
     boilerplate: Boilerplate = Field(default_factory=Boilerplate)
+    strip: Several[Phrase] = ()
+    """Regular expressions whose matches are removed from the text; `^` and `$` match at each line."""
+    quality: Quality = Field(default_factory=Quality)
     notices: dict[RuleName, Several[Phrase]] = Field(default_factory=dict)
     """More phrases that mark a notice page, under a built-in rule such as `error_page` or a name of yours."""
+    language_samples: dict[Phrase, ConfigPath] = Field(default_factory=dict)
+    """Teaches a language: its code, and a file of its text in any input format. 100 kB is enough."""
     language_words: dict[Phrase, tuple[Phrase, ...]] = Field(default_factory=dict)
     """Teaches a language: its code, and a few dozen frequent words that its neighbours lack."""
     redact: Several[str] = ()
@@ -155,6 +169,17 @@ class CleanConfig(Section):
     """Words in a row that a document must share with a question; a shorter question must be there whole."""
     functions: Several[Annotated[str, BeforeValidator(_locate_function)]] = ()
     """Your own filters and transforms, each as `FILE.py:FUNCTION` or `MODULE:FUNCTION`, applied in order."""
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """The samples, under names that hold no folder."""
+        samples = {f"the sample of {code}": path for code, path in self.language_samples.items()}
+        return samples | ({"the sample of good text": self.quality.sample} if self.quality.sample else {})
+
+    def check_keep_list(self, place: str, languages: Iterable[str]) -> None:
+        from ..language_codes import check_keep_list
+
+        check_keep_list(place, languages, [*self.language_words, *self.language_samples])
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
