@@ -9,7 +9,7 @@ layer with its logits cache on, and the faster of batch sizes 4 and 16 counts.
 import json
 import time
 
-from mallam.config.evaluation import EvalConfig, PromptConfig
+from mallam.config.release import EvalConfig, PromptConfig
 from mallam.pretrain.evaluation.choices import answer_all
 from mallam.pretrain.evaluation.examiner import Paper
 from mallam.pretrain.evaluation.prompts import Prompt

@@ -17,7 +17,7 @@ from statistics import median
 
 from mallam import runlog
 from mallam.config import RunConfig
-from mallam.config.checkpoint import CheckpointConfig
+from mallam.config.train import CheckpointConfig
 from mallam.pretrain.drill.cluster import LoopbackCluster, loopback_cluster
 from mallam.pretrain.drill.subject import OUTPUT, Subject, marker
 from mallam.pretrain.engine.architecture import Shape, model_config

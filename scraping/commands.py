@@ -65,8 +65,8 @@ def _alone(
     refresh: bool,
     workers: int | None,
 ) -> None:
-    from mallam.config.crawl import CrawlConfig
     from mallam.config.load import validated
+    from mallam.config.sources import CrawlConfig
     from mallam.ledger import print_ledgers
 
     if out is None:

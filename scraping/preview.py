@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mallam.config import RunConfig
-from mallam.config.crawl import CrawlConfig
-from mallam.config.sources import Source
+from mallam.config.sources import CrawlConfig, Source
 from mallam.console import say
 from mallam.errors import UserError
 from mallam.ledger import Ledger

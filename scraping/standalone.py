@@ -10,9 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from mallam.config.crawl import CrawlConfig
 from mallam.config.load import validated
-from mallam.config.sources import Source, is_for_other_kinds
+from mallam.config.sources import CrawlConfig, Source, is_for_other_kinds
 from mallam.console import Progress, warn
 from mallam.documents import ledger_of
 from mallam.errors import UserError

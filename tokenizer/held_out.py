@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from mallam.config.pack import HeldOutConfig
+from mallam.config.data import HeldOutConfig
 from mallam.console import Progress
 from mallam.executor import Executor
 

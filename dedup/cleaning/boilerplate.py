@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from mallam.config.clean import Boilerplate
+from mallam.config.data import Boilerplate
 
 from .lines import CODE_LIKE, HAS_LETTER, LABEL, STRUCTURE, Lines, split_lines, sum_by_text
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from mallam.config.clean import CleanConfig, Profile
+from mallam.config.data import CleanConfig, Profile
 from mallam.documents import DROPPED_SCHEMA, SCHEMA, with_column
 from mallam.language_codes import CODE, UNKNOWN
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mallam.config.clean import Benchmark
+from mallam.config.data import Benchmark
 from mallam.console import warn
 from mallam.errors import UserError
 from mallam.readers import blocks, find_files

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mallam.config.clean import Limits
+from mallam.config.data import Limits
 from mallam.words import ngram_hashes
 
 from .lines import count_repeats, split_lines, sum_by_text

@@ -2,7 +2,7 @@
 
 import regex
 
-from mallam.config.clean import PATTERNS, CleanConfig
+from mallam.config.data import PATTERNS, CleanConfig
 from mallam.errors import UserError
 
 

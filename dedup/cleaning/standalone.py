@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 
 import pyarrow as pa
 
-from mallam.config.clean import CleanConfig, Profile
+from mallam.config.data import CleanConfig, Profile
 from mallam.config.load import validated
 from mallam.console import Progress
 from mallam.documents import ledger_of

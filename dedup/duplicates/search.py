@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mallam.config.dedup import DedupConfig
+from mallam.config.data import DedupConfig
 from mallam.console import Progress, warn
 from mallam.executor import Executor
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from mallam.config.dedup import DedupConfig
+from mallam.config.data import DedupConfig
 from mallam.console import Progress
 from mallam.documents import utf8_buffers
 from mallam.errors import UserError

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import pyarrow as pa
 
-from mallam.config.dedup import DedupConfig
+from mallam.config.data import DedupConfig
 from mallam.config.load import validated
 from mallam.console import Progress
 from mallam.documents import DUPLICATE_SCHEMA, text_bytes, with_column

@@ -6,20 +6,11 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, model_validator
 
 from .base import ConfigPath, Section
-from .checkpoint import CheckpointConfig
-from .clean import CleanConfig
-from .crawl import CrawlConfig
-from .dedup import DedupConfig
-from .evaluation import EvalConfig
-from .export import ExportConfig
-from .finetune import FinetuneConfig
+from .data import CleanConfig, DedupConfig, PackConfig, TokenizerConfig
 from .k8s import K8sConfig
-from .model import ModelConfig
-from .pack import PackConfig
-from .plan import PlanConfig
-from .sources import Sources
-from .tokenizer import TokenizerConfig
-from .train import TrainConfig, WandbConfig
+from .release import EvalConfig, ExportConfig, FinetuneConfig
+from .sources import CrawlConfig, Sources
+from .train import CheckpointConfig, ModelConfig, PlanConfig, TrainConfig, WandbConfig
 
 
 class ExecutorConfig(Section):

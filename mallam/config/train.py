@@ -1,13 +1,266 @@
-"""The `train` and `wandb` sections."""
+"""The sections of training: `model`, `train`, `wandb`, `checkpoint` and `plan`."""
 
 import re
-from typing import Any, Literal, Self
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from .base import Section
-from .mix import MixConfig
-from .recipe import RecipeConfig
+from ..errors import nearest_hint
+from .base import ConfigPath, Count, Section, Size, resolve_path
+
+SIZE_KEYS = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads")
+PRESETS = {
+    name: dict(zip(SIZE_KEYS, sizes, strict=True))
+    for name, sizes in {
+        "tiny": (64, 192, 2, 2, 2),
+        "small": (192, 512, 4, 3, 3),
+        "mallam-125m": (768, 2048, 12, 12, 4),
+        "mallam-350m": (1024, 2816, 24, 16, 8),
+        "mallam-1.1b": (2048, 5632, 22, 32, 8),
+        "mallam-3b": (3200, 8640, 26, 32, 8),
+        "mallam-5b": (4096, 8640, 32, 32, 8),
+    }.items()
+}
+
+
+class ModelConfig(Section):
+    """The model to train. `model: NAME` is short for `model: {preset: NAME}`."""
+
+    preset: str | None = None
+    """A named shape that the keys below may change: tiny, small (used when no width is given), mallam-125m,
+    mallam-350m, mallam-1.1b, mallam-3b or mallam-5b."""
+    hidden_size: PositiveInt | None = None
+    """The width of the model."""
+    intermediate_size: PositiveInt | None = None
+    """The width of the feed-forward layers; without a preset, about 8/3 of `hidden_size`."""
+    layers: PositiveInt | None = None
+    """The number of decoder blocks; without a preset, 4."""
+    heads: PositiveInt | None = None
+    """The number of attention heads; without a preset, one for each 64 of `hidden_size`."""
+    kv_heads: PositiveInt | None = None
+    """The number of key and value heads, a divisor of `heads`; without a preset, equal to it."""
+    tie_embeddings: bool = False
+    """Whether the output layer shares the embedding's weights."""
+    rope_theta: PositiveFloat = 10_000.0
+    """The base of the rotary position encoding."""
+    norm_eps: PositiveFloat = 1e-5
+    """The epsilon of RMSNorm."""
+    init_std: PositiveFloat = 0.02
+    """The standard deviation of the initial weights."""
+    sliding_window: int | None = Field(default=None, ge=2)
+    """How many tokens back attention reaches; by default `pack.context`."""
+    max_positions: PositiveInt = 32_768
+    """The longest text that the exported model declares it accepts."""
+    init_from: ConfigPath | None = None
+    """A Hugging Face Mistral or Llama folder to continue from; its config.json decides the keys above, though
+    `sliding_window` may replace its window."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_is_a_preset(cls, value: Any) -> Any:
+        return {"preset": value} if isinstance(value, str) else value
+
+    @field_validator("preset")
+    @classmethod
+    def _preset_exists(cls, name: str | None) -> str | None:
+        if name is not None and name not in PRESETS:
+            raise ValueError(f"there is no model preset '{name}'. {nearest_hint(name, PRESETS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.init_from is not None:
+            return self
+        sizes = self.sizes()
+        hidden, heads, kv_heads = sizes["hidden_size"], sizes["heads"], sizes["kv_heads"]
+        if hidden % (2 * heads):
+            raise ValueError(f"hidden_size ({hidden}) must be a multiple of twice the heads ({heads})")
+        if heads % kv_heads:
+            raise ValueError(f"heads ({heads}) must be a multiple of kv_heads ({kv_heads})")
+        return self
+
+    def stated_sizes(self) -> dict[str, int]:
+        """The sizes that the user asked for, by preset or by key."""
+        given = {key: value for key in SIZE_KEYS if (value := getattr(self, key)) is not None}
+        return PRESETS.get(self.preset or "", {}) | given
+
+    def sizes(self) -> dict[str, int]:
+        """All five sizes of a new model."""
+        stated = self.stated_sizes()
+        if "hidden_size" not in stated:
+            small = PRESETS["small"]
+            return small | {"kv_heads": stated.get("heads", small["heads"])} | stated
+        hidden = stated["hidden_size"]
+        heads = stated.get("heads", max(1, hidden // 64))
+        usual = {"intermediate_size": -(-hidden // 24) * 64, "layers": 4, "heads": heads, "kv_heads": heads}
+        return usual | stated
+
+
+def _resolve_location(value: Any) -> Any:
+    return str(value).rstrip("/") if "://" in str(value) else resolve_path(value)
+
+
+Location = Annotated[Path | str, BeforeValidator(_resolve_location)]
+"""A folder, or a URL such as s3://bucket/shards."""
+
+
+class MixPhase(Section):
+    """The sources' proportions from one step on. With neither `weights` nor `epochs`, each counts by its size."""
+
+    from_step: PositiveInt = 1
+    """The first step that draws from this mix."""
+    weights: dict[str, NonNegativeFloat] | None = None
+    """Each source's share of the samples. A source that is not named is left out."""
+    epochs: dict[str, NonNegativeFloat] | None = None
+    """How often each source is read in one pass over the mix. A source that is not named is read once."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.weights is not None and self.epochs is not None:
+            raise ValueError("give weights or epochs, not both")
+        if self.weights is not None and not any(self.weights.values()):
+            raise ValueError("give at least one source a weight above 0")
+        return self
+
+
+class MixConfig(Section):
+    """The data that training reads."""
+
+    mix: list[MixPhase] = Field(default_factory=list)
+    """A mix, or a list of them by step. `{news: 3, code: 1}` is short for `{weights: {news: 3, code: 1}}`."""
+    shards: Location | None = None
+    """MDS to train on instead of `data_dir/shards`: a folder, or an s3://, gs://, azure:// or hf:// URL."""
+    shuffle_window: PositiveInt | None = None
+    """Shuffles this many shards of a source at a time, to suit a cache; by default the whole source."""
+    shard_cache: ConfigPath | None = None
+    """Where each host keeps downloaded and decompressed shards; by default `~/.cache/mallam/shards`."""
+    shard_cache_limit: Size = Field(default=50 * 10**9, gt=0)
+    """The most that the cache holds."""
+
+    @field_validator("mix", mode="before")
+    @classmethod
+    def _from_one_mix(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [] if value is None else value
+        bare_weights = "from_step" not in value and not any(isinstance(v, dict) for v in value.values())
+        return [{"weights": value} if value and bare_weights else value]
+
+    @field_validator("mix")
+    @classmethod
+    def _in_order(cls, phases: list[MixPhase]) -> list[MixPhase]:
+        if any(first.from_step >= second.from_step for first, second in pairwise(phases)):
+            raise ValueError("each mix needs a later from_step than the one before it")
+        return phases
+
+
+Auto = Literal["auto"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class RecipeConfig(Section):
+    """The recipe, the speed settings and the cost cap of training."""
+
+    optimizer: Literal["auto", "adamw", "muon"] = "auto"
+    """The optimizer; auto is Muon for a new model under a billion parameters and AdamW otherwise."""
+    lr: PositiveFloat | Auto = "auto"
+    """The peak learning rate; auto follows the model's width and the optimizer."""
+    schedule: Literal["auto", "wsd", "cosine", "warmup_decay"] = "auto"
+    """The rate over time: warm-up, stable, decay (which auto picks), cosine, or DeepSpeed's WarmupDecayLR."""
+    warmup_steps: NonNegativeInt | Auto = "auto"
+    """Steps over which the rate rises; auto is 10 to 2,000 by the model's size, whatever the run's length."""
+    decay_steps: NonNegativeInt | Auto = "auto"
+    """For wsd, the last steps, over which the rate falls in a line; auto is 40% of the run."""
+    final_lr_ratio: float = Field(default=0.0, ge=0, le=1)
+    """For wsd and cosine, the share of the peak rate at which the decay ends."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled weight decay, applied to all weights but the norms."""
+    betas: tuple[Decay, Decay] = (0.9, 0.95)
+    """AdamW's two decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    muon_momentum: Decay = 0.95
+    """Muon's Nesterov momentum."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm that reaches the optimizer; 0 turns clipping off."""
+    z_loss: NonNegativeFloat = 0.0
+    """The weight of the squared log-normaliser of the logits in the objective; 1e-4 is usual when it is on."""
+
+    micro_batch: PositiveInt | Auto = "auto"
+    """Sequences in one pass on one worker; auto estimates what fits, tries it, and records it for resumes."""
+    precision: Literal["auto", "fastest", "bf16", "fp32"] = "auto"
+    """The type of the passes; auto is bf16 on GPUs that have it and else fp32, and fastest also takes bf16 on
+    CPUs that have it."""
+    attention: Literal["auto", "flash", "split", "sdpa"] = "auto"
+    """How documents are kept apart: variable-length flash attention, a call a document, or one masked call."""
+    loss_chunk: PositiveInt | Auto = "auto"
+    """How many tokens' logits exist at one time."""
+    compile: bool | Auto = "auto"
+    """Whether each decoder block goes through torch.compile; auto does so with flash attention."""
+    fused_optimizer: bool = True
+    """Whether AdamW updates in one fused kernel."""
+    overlap_communication: bool | Auto = "auto"
+    """Whether gradients are reduced while the backward pass goes on; auto does so on GPUs."""
+    activation_checkpointing: bool | Auto = "auto"
+    """Whether blocks are computed twice to save memory; auto does so only if one sequence does not fit."""
+    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
+    """What is kept in host memory (all adds the parameters); auto moves only what the GPU cannot hold."""
+    zero_stage: int = Field(default=3, ge=1, le=3)
+    """The ZeRO stage: 1 divides the optimizer's state among workers, 2 also gradients, 3 also parameters."""
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """Raw DeepSpeed keys, merged over those that mallam sets."""
+
+    price_per_gpu_hour: NonNegativeFloat | None = None
+    """What one worker costs for an hour, in any currency."""
+    max_hours: PositiveFloat | None = None
+    """Save and stop after this many hours, counted across restarts."""
+    max_cost: PositiveFloat | None = None
+    """Save and stop before the run has cost more than this, idle GPUs included."""
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.max_cost is not None and not self.price_per_gpu_hour:
+            raise ValueError("max_cost needs a price: set train.price_per_gpu_hour")
+        if self.offload == "all" and self.zero_stage != 3:
+            raise ValueError("offload: all needs zero_stage: 3; use offload: optimizer with other stages")
+        _refuse_managed_keys(self.deepspeed)
+        return self
+
+
+# Set behind mallam's back, these would silently change the recipe or break the checkpoints.
+_MANAGED_KEYS = {
+    "optimizer": "optimizer",
+    "scheduler": "schedule",
+    "gradient_clipping": "clip",
+    "fp16": "precision",
+    "bf16": "precision",
+    "train_batch_size": "global_batch",
+    "train_micro_batch_size_per_gpu": "micro_batch",
+    "gradient_accumulation_steps": "micro_batch",
+    "managed_gradient_accumulation": "micro_batch",
+    "zero_optimization.stage": "zero_stage",
+    "zero_optimization.offload_optimizer.device": "offload",
+    "zero_optimization.offload_param.device": "offload",
+}
+
+
+def _refuse_managed_keys(raw: dict[str, Any], prefix: str = "") -> None:
+    for key, value in raw.items():
+        path = f"{prefix}{key}"
+        if path in _MANAGED_KEYS:
+            raise ValueError(f"deepspeed.{path} cannot be set directly: use train.{_MANAGED_KEYS[path]}")
+        if isinstance(value, dict):
+            _refuse_managed_keys(value, f"{path}.")
 
 
 class Workers(Section):
@@ -115,3 +368,37 @@ class WandbConfig(Section):
     """The wandb team; by default your own."""
     name: str | None = None
     """The run's name there; by default that of `run_dir`."""
+
+
+class CheckpointConfig(Section):
+    """When to save, and what to keep. The last step is always saved."""
+
+    every_steps: PositiveInt = 100
+    """Save at every multiple of this step. The spike guard goes back only to these."""
+    every_minutes: PositiveFloat | None = 10
+    """Also save when this long has passed without a save."""
+    keep_last: PositiveInt = 3
+    """How many of the newest checkpoints to keep. The spike guard's way back is kept besides."""
+    keep_every: PositiveInt | None = None
+    """Save every multiple of this step, and keep it for good."""
+    patience_seconds: NonNegativeFloat = 60
+    """How long to retry a read error, or a file that a shared volume does not show yet."""
+
+
+class PlanConfig(Section):
+    """Assumptions of `mallam plan`. Training ignores them."""
+
+    tokens: dict[str, Annotated[Count, Field(gt=0)]] = Field(default_factory=dict)
+    """The tokens expected from each source, such as 31.7B, used until its shards exist."""
+    gpu: str = "a100-80gb"
+    """The GPU to plan for, such as a100-80gb, h100 or l4."""
+    mfu: float = Field(default=0.4, gt=0, le=1)
+    """The share of the GPU's peak that a step reaches; `make bench-train` measures it."""
+    evictions_per_day: NonNegativeFloat = 2.0
+    """How often the run is expected to lose any of its nodes."""
+    restart_minutes: NonNegativeFloat = 10.0
+    """The time from an eviction to the next step."""
+    storage_speed: Size = Field(default=500_000_000, gt=0)
+    """The bytes that shared storage takes in a second, from all workers together."""
+    bytes_per_token: PositiveFloat = 3.85
+    """The bytes of text for each token, which sizes the stages before packing."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..config.reading import ReadOptions as ReadOptions
+from ..config.sources import ReadOptions as ReadOptions
 from ..lazy import exports
 from .finding import InputFile as InputFile
 from .finding import find_files as find_files

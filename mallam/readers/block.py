@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..documents import DROPPED_SCHEMA, SCHEMA, from_rows
 from ..errors import UserError
 from .fields import parse_json, to_document

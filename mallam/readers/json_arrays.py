@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..errors import UserError
 from .block import Entry
 from .fields import MAX_NESTING, field_names, parse_json

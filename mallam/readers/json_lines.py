@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..errors import UserError
 from .block import Block, Entry, EntryBlock, Rows
 from .finding import InputFile

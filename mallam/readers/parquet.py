@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..documents import SCHEMA
 from ..errors import UserError
 from .block import Block, Entry, Rows

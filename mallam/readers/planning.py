@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..errors import UserError
 from .block import Block, entry_blocks
 from .compression import content_size

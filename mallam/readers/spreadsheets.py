@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..errors import UserError
 from .block import Entry
 from .fields import field_names

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..config.reading import ReadOptions
+from ..config.sources import ReadOptions
 from ..errors import UserError
 from .block import Block, Entry, NotText
 from .finding import InputFile

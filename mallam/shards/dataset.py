@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..config.mix import MixConfig
+from ..config.train import MixConfig
 from .loader import OrderedSamples
 from .mixing import data_order
 from .opening import Shards, open_shards

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from ..config.pack import PackConfig
+from ..config.data import PackConfig
 from ..files import atomic_file, describe, read_json
 from ..lease import Lease
 from ..manifest import MANIFEST, Fingerprint, Manifest, read_manifest

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from ..config.mix import MixConfig, MixPhase
+from ..config.train import MixConfig, MixPhase
 from ..console import human_bytes
 from ..errors import UserError, nearest_hint
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.pack import PackConfig
+from ..config.data import PackConfig
 from . import mds
 from .catalog import Counts, Vocabulary
 from .packing import METHODS, Ints, Pieces

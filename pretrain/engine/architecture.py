@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mallam.config.model import ModelConfig
+from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 
 from .pretrained import pretrained_config

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import RecipeConfig
 
 from .shares import Piece, Share, Slice
 

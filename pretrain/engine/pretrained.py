@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mallam.config.model import ModelConfig
+from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import RecipeConfig
 
 from .architecture import Shape
 

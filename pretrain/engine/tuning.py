@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import RecipeConfig
 from mallam.errors import UserError
 
 from .devices import GIB

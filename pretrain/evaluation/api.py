@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mallam.config import RunConfig
-from mallam.config.evaluation import EvalConfig
 from mallam.config.load import validated
+from mallam.config.release import EvalConfig
 from mallam.console import say, warn
 from mallam.errors import UserError
 from mallam.lease import Lease

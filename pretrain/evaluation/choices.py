@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from mallam.config.evaluation import EvalConfig
+from mallam.config.release import EvalConfig
 from mallam.console import Progress
 
 from ..release.loading import LoadedModel

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from mallam.config import RunConfig
-from mallam.config.evaluation import EvalConfig
+from mallam.config.release import EvalConfig
 from mallam.files import atomic_file, digest_of
 from mallam.lease import Lease
 from mallam.shards import run_shards

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from mallam.config.evaluation import PromptConfig
+from mallam.config.release import PromptConfig
 from mallam.errors import UserError
 
 from .questions import Question, Task, letter

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mallam.config.finetune import FinetuneConfig
+from mallam.config.release import FinetuneConfig
 from mallam.errors import UserError
 from mallam.readers import ReadOptions, blocks, find_files
 from mallam.readers.block import Entry, NotText

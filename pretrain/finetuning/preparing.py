@@ -9,8 +9,8 @@ from typing import BinaryIO
 import orjson
 import pyarrow as pa
 
-from mallam.config.finetune import FinetuneConfig
-from mallam.config.pack import PackConfig
+from mallam.config.data import PackConfig
+from mallam.config.release import FinetuneConfig
 from mallam.console import Progress, say, warn
 from mallam.errors import UserError
 from mallam.files import atomic_file, describe

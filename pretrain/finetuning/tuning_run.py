@@ -4,9 +4,8 @@ import math
 from pathlib import Path
 
 from mallam.config import RunConfig
-from mallam.config.finetune import FinetuneConfig
-from mallam.config.model import ModelConfig
-from mallam.config.train import TrainConfig
+from mallam.config.release import FinetuneConfig
+from mallam.config.train import ModelConfig, TrainConfig
 from mallam.errors import UserError
 from mallam.shards import read_catalog
 

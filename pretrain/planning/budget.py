@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mallam.config import RunConfig
-from mallam.config.model import PRESETS, SIZE_KEYS
+from mallam.config.train import PRESETS, SIZE_KEYS
 from mallam.errors import UserError
 
 from .corpus import Corpus

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import RecipeConfig
 
 HOUR = 3600
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mallam.config import RunConfig
-from mallam.config.mix import MixPhase
+from mallam.config.train import MixPhase
 from mallam.errors import UserError, nearest_hint
 from mallam.shards.mixing import check_mix, whole_weights
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mallam.config.export import ExportConfig
+from mallam.config.release import ExportConfig
 from mallam.console import Progress
 from mallam.files import read_json, write_json
 from mallam.output import Output, Part

@@ -6,7 +6,7 @@ from typing import Any
 
 from mallam import runlog
 from mallam.config import RunConfig
-from mallam.config.export import ExportConfig
+from mallam.config.release import ExportConfig
 from mallam.language_codes import CODE, UNKNOWN
 from mallam.ledger import DOCUMENT_FOLDERS, Ledger, SourceFolder, committed_sources
 from mallam.shards import read_catalog

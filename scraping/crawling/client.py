@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from mallam.config.crawl import CrawlConfig
+from mallam.config.sources import CrawlConfig
 
 from ..pages import Skip
 from .messages import Request, Response

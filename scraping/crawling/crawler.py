@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from mallam.config.crawl import CrawlConfig
-from mallam.config.sources import Source
+from mallam.config.sources import CrawlConfig, Source
 from mallam.console import Progress, warn
 
 from .crawl import Crawl, crawl_lease

@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 from lxml.html import HtmlElement
 
-from mallam.config.crawl import CrossrefSearch
+from mallam.config.sources import CrossrefSearch
 
 from ..extraction.json_api import load_json, values_at
 from ..pages import Skip

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urljoin
 
-from mallam.config.crawl import CrawlConfig
+from mallam.config.sources import CrawlConfig
 
 from .messages import Request, Response
 from .robots import Robots, requested_wait

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from mallam.config.crawl import NumberedPages
-from mallam.config.sources import Source
+from mallam.config.sources import NumberedPages, Source
 
 from ..pages import Skip
 from . import crossref

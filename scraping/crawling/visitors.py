@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from mallam.config.crawl import CrawlConfig
+from mallam.config.sources import CrawlConfig
 
 from ..pages import Skip
 from .archive import to_record

@@ -8,8 +8,7 @@ from urllib.parse import urljoin
 
 from lxml.html import HtmlElement
 
-from mallam.config.crawl import JsonApi
-from mallam.config.sources import Source
+from mallam.config.sources import JsonApi, Source
 
 from ..pages import Page, Skip
 from . import articles, forums, markup

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from mallam.config.crawl import JsonApi
+from mallam.config.sources import JsonApi
 
 from ..pages import Page, Skip
 from .encoding import decode

@@ -8,8 +8,7 @@ import threading
 
 import pytest
 
-from mallam.config.crawl import CrawlConfig
-from mallam.config.sources import Source
+from mallam.config.sources import CrawlConfig, Source
 from mallam.scraping.crawling.client import Client
 from mallam.scraping.crawling.messages import Request
 from mallam.scraping.crawling.scope import Scope

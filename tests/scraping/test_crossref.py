@@ -1,7 +1,7 @@
 import json
 from urllib.parse import parse_qs, urlsplit
 
-from mallam.config.crawl import CrossrefSearch
+from mallam.config.sources import CrossrefSearch
 from mallam.scraping.crawling import crossref
 from mallam.scraping.crawling.messages import Response
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mallam.config.load import validated
-from mallam.config.mix import MixConfig, MixPhase
+from mallam.config.train import MixConfig, MixPhase
 from mallam.errors import UserError
 from mallam.shards import DataOrder
 from mallam.shards.mixing import check_mix, whole_weights

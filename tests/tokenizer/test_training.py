@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mallam.config.pack import HeldOutConfig
+from mallam.config.data import HeldOutConfig
 from mallam.errors import UserError
 from mallam.shards import Encoder
 from mallam.tokenizer import pack, train_tokenizer, windows

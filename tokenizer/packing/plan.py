@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mallam import manifest
-from mallam.config.pack import PackConfig
+from mallam.config.data import PackConfig
 from mallam.errors import UserError
 from mallam.files import describe, digest_of
 from mallam.shards.catalog import SHARDS, SourceSummary, read_catalog

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mallam.config.data import PackConfig
 from mallam.config.load import validated
-from mallam.config.pack import PackConfig
 from mallam.console import warn
 from mallam.errors import UserError
 from mallam.executor import local_executor

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mallam.config.pack import PackConfig
+from mallam.config.data import PackConfig
 from mallam.documents import write_parquet
 from mallam.output import Part
 from mallam.shards import Encoded

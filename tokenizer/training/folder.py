@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mallam.config.tokenizer import TokenizerConfig
+from mallam.config.data import TokenizerConfig
 from mallam.errors import UserError
 from mallam.files import describe, digest_of, read_json
 from mallam.manifest import MANIFEST, Format

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mallam.config.pack import HeldOutConfig
-from mallam.config.tokenizer import TokenizerConfig
+from mallam.config.data import HeldOutConfig, TokenizerConfig
 from mallam.console import Progress, human_bytes, say, warn
 from mallam.errors import UserError
 from mallam.executor import Executor

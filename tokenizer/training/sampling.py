@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from mallam.config.pack import HeldOutConfig
+from mallam.config.data import HeldOutConfig
 
 from ..held_out import without_held_out
 from ..languages import with_languages

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mallam.config.data import HeldOutConfig, TokenizerConfig
 from mallam.config.load import validated
-from mallam.config.pack import HeldOutConfig
-from mallam.config.tokenizer import TokenizerConfig
 from mallam.console import warn
 from mallam.executor import local_executor
 from mallam.manifest import MANIFEST, Fingerprint, why_outdated

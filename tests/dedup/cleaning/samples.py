@@ -3,7 +3,7 @@
 import json
 import random
 
-from mallam.config.clean import CleanConfig
+from mallam.config.data import CleanConfig
 from mallam.config.load import validated
 from mallam.dedup.cleaning.boilerplate import repeated_lines, sample_pages
 from mallam.dedup.cleaning.cleaner import Cleaner

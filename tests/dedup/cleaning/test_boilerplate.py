@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from mallam.config.clean import Boilerplate
+from mallam.config.data import Boilerplate
 from mallam.dedup.cleaning import boilerplate
 from mallam.documents import from_rows
 

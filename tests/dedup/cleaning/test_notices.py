@@ -1,6 +1,6 @@
 import pytest
 
-from mallam.config.clean import NOTICES as RULES
+from mallam.config.data import NOTICES as RULES
 from mallam.dedup.cleaning.vocabularies import sections
 
 from .samples import PROSE, chat, cleaned, reasons

@@ -1,8 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from mallam.config.model import ModelConfig
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import ModelConfig, RecipeConfig
 from mallam.pretrain.engine import model_config
 from mallam.pretrain.engine.architecture import Shape
 from mallam.pretrain.engine.recipe import choose_recipe

@@ -3,7 +3,7 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from mallam.config.model import ModelConfig
+from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import check_init_from, model_config
 from mallam.pretrain.engine.architecture import Shape

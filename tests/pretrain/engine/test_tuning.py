@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mallam.config.model import ModelConfig
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import ModelConfig, RecipeConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import model_config
 from mallam.pretrain.engine.architecture import Shape

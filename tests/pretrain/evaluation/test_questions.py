@@ -1,6 +1,6 @@
 import pytest
 
-from mallam.config.evaluation import PromptConfig
+from mallam.config.release import PromptConfig
 from mallam.errors import UserError
 from mallam.pretrain.evaluation.prompts import build_prompts, choose_examples
 from mallam.pretrain.evaluation.questions import Question, parse_task

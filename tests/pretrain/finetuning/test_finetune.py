@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from mallam import pipeline, runlog
-from mallam.config.finetune import FinetuneConfig
+from mallam.config.release import FinetuneConfig
 from mallam.config.train import TrainConfig
 from mallam.pretrain import evaluate
 from mallam.pretrain.finetuning import stage

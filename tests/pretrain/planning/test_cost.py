@@ -1,6 +1,6 @@
 import pytest
 
-from mallam.config.recipe import RecipeConfig
+from mallam.config.train import RecipeConfig
 from mallam.pretrain.planning.cost import Attempt, cap_reached, spending
 
 H = 3600

@@ -1,4 +1,4 @@
-"""The `clean` section."""
+"""The sections of the data stages: `clean`, `dedup`, `tokenizer` and `pack`."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from ..errors import nearest_hint
-from .base import ConfigPath, Section, Several, resolve_path
+from .base import ConfigPath, Count, Section, Several, Size, resolve_path
 
 Share = Annotated[float, Field(ge=0, le=1)]
 RuleName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")]
@@ -195,3 +195,77 @@ class CleanConfig(Section):
 
 
 Profile = Literal["prose", "forum", "code"]
+
+
+class DedupConfig(Section):
+    """The removal of exact copies, then of near copies."""
+
+    threshold: float = Field(default=0.95, ge=0.1, le=1)
+    """A document is removed if the Jaccard similarity of its n-grams to a kept one's is at least this."""
+    ngram: int = Field(default=5, ge=1, le=100)
+    """Words in an n-gram; in a script written without spaces, each character is a word."""
+    scope: Literal["all", "source"] = "all"
+    """Whether documents are compared across all sources, or only within their own."""
+    near: bool = True
+    """Whether near copies are removed too, or only documents whose text is the same byte for byte."""
+    bucket_size: int = Field(default=128, ge=2, le=100_000)
+    """Look-alike documents are all compared with each other up to this many; each further one meets 16 of them."""
+
+
+def _resolve_name(value: Any) -> Any:
+    """`owner/name` is a path only if it exists as one."""
+    if not isinstance(value, str | Path):
+        return value
+    if "://" in str(value):
+        return str(value)
+    path = resolve_path(value)
+    return path if path.exists() or str(value).startswith((".", "~", "/")) else str(value)
+
+
+TokenizerName = Annotated[Path | str, BeforeValidator(_resolve_name)]
+
+
+class TokenizerConfig(Section):
+    """The tokenizer. Once made, it stays as it is when sources change, until `mallam tokenizer --retrain`."""
+
+    kind: Literal["byte_level", "sentencepiece"] = "byte_level"
+    """BPE over bytes, or over characters in the SentencePiece style, with bytes for the rare ones."""
+    vocab_size: Count = Field(default=32_000, ge=300, le=2**22)
+    """Tokens in the vocabulary, the special ones included."""
+    sample_size: Size = Field(default=200_000_000, ge=1000)
+    """The most text to train on, which bounds time and memory."""
+    temperature: float = Field(default=1.25, ge=1)
+    """1 samples languages by their size; a higher value gives the small ones more of the vocabulary."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the sample. It is apart from the run's seed, so that runs can share a tokenizer."""
+    use: TokenizerName | None = None
+    """An existing tokenizer to take instead of training one: a folder, a Hub name, or a bucket URL."""
+    compare: list[TokenizerName] = Field(default_factory=list)
+    """Other tokenizers to measure beside this one, on the held-out text."""
+
+
+class HeldOutConfig(Section):
+    """The documents of each source that neither the tokenizer nor the model is trained on."""
+
+    fraction: float = Field(default=0.01, ge=0, le=0.25)
+    """The share of a source's documents to hold out; 0 holds out none."""
+    min_documents: NonNegativeInt = 8
+    """Raises that number for a small source, but never above a quarter of its documents."""
+    max_bytes: Size = Field(default=2_000_000, gt=0)
+    """The most text to hold out from one source."""
+
+
+class PackConfig(Section):
+    """How documents become samples."""
+
+    context: int = Field(default=4096, ge=2, le=2**20)
+    """Tokens in a sample, which is the length that the model is trained on."""
+    method: Literal["best_fit", "concatenate"] = "best_fit"
+    """`best_fit` cuts only documents longer than a sample; `concatenate` cuts wherever a sample is full."""
+    shard_size: Size = Field(default=2**26, gt=0, lt=2**32)
+    """The most that a shard file holds before compression."""
+    compression: Literal["zstd"] | None = None
+    """Compresses the shards for a bucket; training then unpacks them into `train.shard_cache`."""
+    held_out: HeldOutConfig = Field(default_factory=HeldOutConfig)
+    keep_in_use: bool = False
+    """When a source's documents have changed but checkpoints depend on its shards, keeps those shards."""
