@@ -72,7 +72,7 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
     from mallam.runlog import read_events
     from mallam.shards import claim_shards, data_order, run_shards
 
-    from .checkpoints import by_hand
+    from .checkpoints import find_origin, fork, is_forked_from, is_rolling_back, roll_back_to
 
     shards = run_shards(config)
     data_order(shards, config.train)  # for its errors
@@ -80,14 +80,14 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
     model = model_config(config.model, shards.vocabulary.size, shards.context)
     if origin and rollback_to is not None:
         raise UserError("Give --from or --rollback-to, not both.")
-    if origin and not by_hand.is_forked_from(config.run_dir, origin):
-        source = by_hand.find_origin(origin)
+    if origin and not is_forked_from(config.run_dir, origin):
+        source = find_origin(origin)
         refuse_another_model(source.manifest, model, shards.vocabulary.digest, shards.context)
-        by_hand.fork(config, lease.fence, origin, source)
-    if rollback_to is not None and by_hand.is_under_way(read_events(config.run_dir), rollback_to):
+        fork(config, lease.fence, origin, source)
+    if rollback_to is not None and is_rolling_back(read_events(config.run_dir), rollback_to):
         say(f"The rollback to step {rollback_to:,} was made before an interruption, so it is not made again.")
     elif rollback_to is not None:
-        by_hand.roll_back(config, lease.fence, rollback_to)
+        roll_back_to(config, lease.fence, rollback_to)
     claim_shards(shards, config.run_dir)
 
 

@@ -1,10 +1,15 @@
-"""A checkpoint as a folder, `step-N-aK/`, which counts once its manifest is there."""
+"""Finds a run's checkpoints and reads their manifests.
+
+A checkpoint is a folder, `step-N-aK/`, which counts once its manifest is there. Each attempt records its lineage in
+`train/attempts/K.json`: its ancestors, each with the last step taken from it. The newest record wins, so nothing that
+an earlier attempt writes later can be resumed.
+"""
 
 import json
 import re
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +18,12 @@ from mallam import runlog
 from mallam.errors import RunError, UserError
 from mallam.files import digest_of, write_json
 from mallam.manifest import Format
+from mallam.retry import retry
+
+from ..recovery.rollbacks import Rollback
 
 FORMAT = Format("checkpoint", 1)
+_ATTEMPT_FORMAT = Format("attempt", 1)
 MANIFEST, DAMAGED = "manifest.json", "damaged.json"
 PATIENCE_S = 60.0  # NFS may serve a stale listing for this long
 OPTIMIZER_PREFIX = "optimizer."
@@ -122,7 +131,7 @@ def every_folder(run_dir: Path) -> list[Checkpoint]:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = dict(json.loads(read_patiently(path / MANIFEST, PATIENCE_S)))
+        manifest = dict(json.loads(_read_bytes(path / MANIFEST)))
     except FileNotFoundError:
         raise Damaged(path, f"{MANIFEST} is missing") from None
     except (ValueError, TypeError):
@@ -140,15 +149,112 @@ def patience_left(patience_s: float, written_at: float) -> float:
     return min(patience_s, max(patience_s - (time.time() - written_at), patience_s / 10))
 
 
-def read_patiently(path: Path, patience_s: float) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     """The file's bytes. Any error but its absence is retried."""
-    deadline = time.monotonic() + patience_s
-    while True:
+
+    def is_transient(error: Exception) -> bool:
+        return isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+
+    try:
+        return retry(path.read_bytes, on=is_transient, timeout_s=PATIENCE_S)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error}. Check the volume and try again.") from error
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Tells the checkpoints that led to an attempt from those on a branch that the run abandoned."""
+
+    attempt: int = 0
+    ancestors: tuple[tuple[int, int], ...] = ()
+    """(attempt, last step taken from it), the parent last."""
+    last_saved: int = 0
+    """The step that the next attempt should find saved. It tells a lost checkpoint from none."""
+    abandoned_after: int | None = None
+    """Set by a rollback: no later step counts."""
+    rollbacks: tuple[Rollback, ...] = ()
+    forked_from: str | None = None
+
+    def holds(self, step: int, attempt: int) -> bool:
+        if self.abandoned_after is not None and step > self.abandoned_after:
+            return False
+        return attempt == self.attempt or any(attempt == a and step <= last for a, last in self.ancestors)
+
+    def continued(self, attempt: int, step: int, parent: int | None) -> "Lineage":
+        """The lineage of a new attempt that loaded `parent`'s checkpoint of `step`, or nothing."""
+        older = [(a, min(last, step)) for a, last in self.ancestors if parent is not None and a < parent]
+        ancestors = () if parent is None else (*older, (parent, step))
+        return replace(self, attempt=attempt, ancestors=ancestors, last_saved=step, abandoned_after=None)
+
+    def rolled_back(self, rollback: Rollback) -> "Lineage":
+        step = rollback.to_step
+        return replace(self, abandoned_after=step, last_saved=step, rollbacks=(*self.rollbacks, rollback))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Lineage":
+        ancestors = tuple((attempt, step) for attempt, step in fields["ancestors"])
+        rollbacks = tuple(Rollback.from_json(rollback) for rollback in fields["rollbacks"])
+        return replace(Lineage(**fields), ancestors=ancestors, rollbacks=rollbacks)
+
+
+def write_lineage(run_dir: Path, lineage: Lineage) -> None:
+    write_json(_records(run_dir) / f"{lineage.attempt}.json", {"version": _ATTEMPT_FORMAT.version, **lineage.to_json()})
+
+
+def read_lineage(run_dir: Path) -> Lineage:
+    attempts = [int(path.stem) for path in _records(run_dir).glob("*.json") if path.stem.isdecimal()]
+    if not attempts:
+        return _lineage_of_newest_checkpoint(run_dir)
+    path = _records(run_dir) / f"{max(attempts)}.json"
+    try:
+        fields = json.loads(_read_bytes(path))
+        _ATTEMPT_FORMAT.refuse_newer(path, fields.pop("version"))
+        return Lineage.from_json(fields)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise RunError(
+            f"{path} is damaged. Move {path.parent} away to go on from the checkpoint that was written last."
+        ) from error
+
+
+def _lineage_of_newest_checkpoint(run_dir: Path) -> Lineage:
+    """For checkpoints that were copied without their attempts' records: each manifest has its lineage too."""
+    found = [c for c in every_folder(run_dir) if c.committed]
+    for checkpoint in sorted(found, key=lambda c: (c.attempt, c.step), reverse=True):
         try:
-            return path.read_bytes()
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            if time.monotonic() >= deadline:
-                raise RunError(f"Cannot read {path}: {error}. Check the volume and try again.") from error
-        time.sleep(0.2)
+            return Lineage.from_json(checkpoint.manifest["line"])
+        except Damaged:
+            continue
+    return Lineage(found[-1].attempt, last_saved=found[-1].step) if found else Lineage()
+
+
+def lineage_written_at(run_dir: Path, lineage: Lineage) -> float:
+    record = _records(run_dir) / f"{lineage.attempt}.json"
+    return record.stat().st_mtime if record.exists() else 0.0
+
+
+def _records(run_dir: Path) -> Path:
+    return runlog.folder(run_dir) / "attempts"
+
+
+def list_checkpoints(run_dir: Path, lineage: Lineage | None = None) -> list[Checkpoint]:
+    """The finished checkpoints on the live lineage that are not set aside, oldest first."""
+    lineage = lineage or read_lineage(run_dir)
+    ours = (c for c in every_folder(run_dir) if lineage.holds(c.step, c.attempt))
+    return [c for c in ours if c.committed and not c.is_set_aside]
+
+
+def find_checkpoint(run_dir: Path, step: int | None = None) -> Checkpoint:
+    """The live lineage's checkpoint of this step, or its newest."""
+    live = list_checkpoints(run_dir)
+    if not live:
+        raise UserError(f"{run_dir} has no checkpoint. Run `mallam train` first.")
+    for checkpoint in reversed(live):
+        if step in (None, checkpoint.step):
+            return checkpoint
+    steps = ", ".join(str(checkpoint.step) for checkpoint in live)
+    raise UserError(f"{run_dir} has no checkpoint of step {step}. It has these steps: {steps}.")

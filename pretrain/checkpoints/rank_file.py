@@ -1,21 +1,38 @@
-"""One rank's share of a checkpoint: a safetensors file of flat float32 slices.
+"""Writes and reads one rank's share of a checkpoint: a safetensors file of flat float32 slices.
 
 The header's metadata says where each slice lies in its tensor and holds a checksum for every block of it,
 so a reader verifies just what it reads. The manifest holds the checksum of the header.
+
+The safetensors library opens these files, but is not used here. Its writer gives no sign of progress, which the stall
+check needs, and its reader maps the file, so a volume's passing read error would be a SIGBUS.
 """
 
+import contextlib
+import math
 import os
 import struct
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import orjson
 import xxhash
 from numpy.typing import NDArray
 
+from mallam.errors import RunError
+from mallam.retry import retry
+
+from .checkpoint import PATIENCE_S, Checkpoint, Damaged, patience_left
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
 Values = NDArray[np.float32]
 
 BLOCK = 1 << 15  # values under one checksum: 128 KiB, a sixth of a 5B model's usual slice on 80 ranks
@@ -23,7 +40,7 @@ _WRITE = 1 << 22  # values between two signs of progress
 _DIGITS = 16
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """Values `start` onwards of the flattened tensor `name`."""
 
     name: str
@@ -34,7 +51,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """Where a piece lies on disk."""
+    """Where a slice lies on disk."""
 
     path: Path
     offset: int
@@ -51,14 +68,14 @@ class CutShort(Exception):
     """The file ends early, or a shared volume does not show all of it yet."""
 
 
-def write(path: Path, pieces: Sequence[Piece], tick: Callable[[], None] = lambda: None) -> dict[str, Any]:
+def write(path: Path, slices: Sequence[TensorSlice], tick: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """Write the file durably and return its entry for the manifest."""
-    header = _header(pieces)
+    header = _header(slices)
     with path.open("wb") as file:
         file.write(header)
-        for piece in pieces:
-            for start in range(0, len(piece.values), _WRITE):
-                file.write(piece.values[start : start + _WRITE].data)
+        for part in slices:
+            for start in range(0, len(part.values), _WRITE):
+                file.write(part.values[start : start + _WRITE].data)
                 tick()
         file.flush()
         os.fsync(file.fileno())
@@ -66,14 +83,14 @@ def write(path: Path, pieces: Sequence[Piece], tick: Callable[[], None] = lambda
     return {"size": size, "header_size": len(header), "header_xxh3": xxhash.xxh3_64_hexdigest(header)}
 
 
-def _header(pieces: Sequence[Piece]) -> bytes:
+def _header(slices: Sequence[TensorSlice]) -> bytes:
     tensors: dict[str, Any] = {}
     offset = 0
-    for name, _, _, values in pieces:
+    for name, _, _, values in slices:
         end = offset + values.nbytes
         tensors[name] = {"dtype": "F32", "shape": [len(values)], "data_offsets": [offset, end]}
         offset = end
-    places = {piece.name: f"{piece.start}:{_checksums(piece.values)}" for piece in pieces}
+    places = {part.name: f"{part.start}:{_checksums(part.values)}" for part in slices}
     text = orjson.dumps({"__metadata__": places, **tensors})
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
@@ -112,3 +129,77 @@ def read(stored: Stored, start: int, stop: int) -> tuple[Values, int]:
         raise Mismatch(f"{stored.path.name} fails its checksum")
     skip = start - stored.start - first * BLOCK
     return values[skip : skip + stop - start], values.nbytes
+
+
+class Reader:
+    """Reads and verifies any part of any tensor, whatever the number of ranks that wrote the checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, patience_s: float = PATIENCE_S) -> None:
+        self.checkpoint, self.patience_s = checkpoint, patience_s
+        self.bytes_read = 0
+
+    def tensor(self, name: str) -> "torch.Tensor":
+        """One whole tensor, in float32. A damaged checkpoint is set aside, so that training redoes it."""
+        import torch
+
+        shape = self.checkpoint.shapes[name]
+        try:
+            return torch.from_numpy(self.read(name, 0, math.prod(shape))).reshape(shape)
+        except Damaged as damage:
+            with contextlib.suppress(OSError):
+                self.checkpoint.set_aside(damage.reason)
+            raise
+
+    def read(self, name: str, start: int, stop: int) -> Values:
+        """Values `start` to `stop` of the flattened tensor."""
+        if name not in self.checkpoint.shapes:
+            raise KeyError(f"{self.checkpoint.path} holds no tensor {name}")
+        out = np.empty(stop - start, np.float32)
+        done = start
+        for stored in self._index[name]:
+            end = min(stop, stored.stop)
+            if stored.start <= done < end:
+                values, size = self._retrying(partial(read, stored, done, end))
+                out[done - start : end - start] = values
+                self.bytes_read += size
+                done = end
+        if done < stop:
+            raise Damaged(self.checkpoint.path, f"no file holds value {done:,} of {name}")
+        return out
+
+    @cached_property
+    def _index(self) -> dict[str, list[Stored]]:
+        index = defaultdict(list)
+        for file, entry in self.checkpoint.manifest["files"].items():
+            path = self.checkpoint.path / file
+            for name, stored in self._retrying(partial(read_index, path, entry)).items():
+                index[name].append(stored)
+            self.bytes_read += entry["header_size"]
+        for slices in index.values():
+            slices.sort(key=lambda stored: stored.start)
+        return index
+
+    def _retrying(self, read: Callable[[], T]) -> T:
+        """Retry what a shared volume may cure by itself. A read error is never called damage."""
+        began, errors = time.monotonic(), (OSError, CutShort, Mismatch)
+        try:
+            return retry(read, on=errors, timeout_s=lambda error: self._patience_for(error, time.monotonic() - began))
+        except errors as error:
+            raise self._explained(error) from error
+
+    def _patience_for(self, error: Exception, waited: float) -> float:
+        if isinstance(error, Mismatch):
+            return min(self.patience_s, 0.05)  # read again: it may have been garbled on the way
+        if isinstance(error, FileNotFoundError | CutShort):
+            return patience_left(self.patience_s, self.checkpoint.manifest["time"] + waited)
+        return self.patience_s
+
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, FileNotFoundError):
+            return Damaged(self.checkpoint.path, f"{str(error.filename).rpartition('/')[2]} is missing")
+        if isinstance(error, OSError):
+            return RunError(
+                f"Cannot read {self.checkpoint.path} after {self.patience_s:g} s of trying: {error}. "
+                "The checkpoint is left as it is. Check the volume, then run the same command."
+            )
+        return Damaged(self.checkpoint.path, str(error))

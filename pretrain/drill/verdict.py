@@ -10,8 +10,7 @@ import numpy as np
 
 from mallam import runlog
 
-from ..checkpoints import find_checkpoint
-from ..checkpoints.reader import Reader
+from ..checkpoints import Reader, find_checkpoint
 from .subject import marker
 
 SPIKE_TOLERANCE = 0.02

@@ -9,8 +9,7 @@ from mallam import ray_runtime, runlog
 from mallam.config import RunConfig
 from mallam.lease import Lease
 
-from ..checkpoints.checkpoint import every_folder
-from ..checkpoints.lineage import read_line
+from ..checkpoints import every_folder, read_lineage
 from ..outcomes import HeadLost
 from .crew import Crew, LocalCrew, gpus_to_use_here, head_patience_s, most_workers
 from .messages import Task
@@ -26,7 +25,7 @@ def train_lease(config: RunConfig) -> Lease:
     """Its attempts lie above every one on record, also in a folder that was copied without its lease."""
     logged = runlog.read_tail(runlog.folder(config.run_dir) / runlog.EVENTS, 1)
     attempts = [*(c.attempt for c in every_folder(config.run_dir)), *(event["attempt"] for event in logged)]
-    return Lease(runlog.folder(config.run_dir), after_attempt=max([read_line(config.run_dir).attempt, *attempts]))
+    return Lease(runlog.folder(config.run_dir), after_attempt=max([read_lineage(config.run_dir).attempt, *attempts]))
 
 
 def drive(task: Task, prepare: Callable[[Lease], None]) -> None:

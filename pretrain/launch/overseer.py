@@ -13,7 +13,7 @@ from mallam.config import RunConfig
 from mallam.errors import RunError, UserError
 from mallam.lease import Lease, LeaseLost
 
-from ..checkpoints.lineage import read_line
+from ..checkpoints import read_lineage
 from ..outcomes import HeadLost, Paused
 from ..planning.cost import Attempt, Spending, cap_reached, spending
 from ..recovery.stalls import Pulse
@@ -37,7 +37,7 @@ class Overseer:
         """The outcome for which to save and exit, and why."""
         self.impatient = False
         """After a second Ctrl-C: exit without saving."""
-        self.step = read_line(config.run_dir).last_saved
+        self.step = read_lineage(config.run_dir).last_saved
         self._config, self._lease, self._announcer = config, lease, announcer
         self._looked, self._alive = 0.0, time.monotonic()
 

@@ -12,8 +12,7 @@ from mallam.files import read_json, write_json
 from mallam.output import Output, Part
 from mallam.shards.vocabulary import read_vocabulary
 
-from ..checkpoints import Checkpoint
-from ..checkpoints.reader import Reader
+from ..checkpoints import Checkpoint, Reader
 from . import weights
 from .places import tokenizer_files
 from .verify import verify

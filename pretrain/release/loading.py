@@ -13,8 +13,7 @@ from transformers.initialization import no_init_weights
 
 from mallam.errors import UserError
 
-from ..checkpoints import Checkpoint
-from ..checkpoints.reader import Reader
+from ..checkpoints import Checkpoint, Reader
 from .weights import DTYPES
 
 # For a model that states no limit of its own.

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mallam.errors import RunError
 from mallam.shards import Encoder
 
-from ..checkpoints.reader import Reader
+from ..checkpoints import Reader
 from .loading import quiet_transformers
 
 _PROBE = "Selamat pagi!\n\tسلامت ڤاݢي காலை 早上好 def f(x): return 1234"

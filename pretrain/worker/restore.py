@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..checkpoints.checkpoint import Checkpoint, Damaged
-from ..checkpoints.keeper import Keeper
+from ..checkpoints import Checkpoint, CheckpointManager, Damaged, Reader
 from ..checkpoints.rank_file import Values
-from ..checkpoints.reader import Reader
 from ..engine import Engine
 from ..launch.vitals import Vitals
 from .team import Team
@@ -15,21 +13,21 @@ from .team import Team
 
 def restore(
     engine: Engine,
-    keeper: Keeper | None,
+    manager: CheckpointManager | None,
     team: Team,
     vitals: Vitals,
     patience_s: float,
     refuse_changes: Callable[[Checkpoint], None],
 ) -> Checkpoint | None:
     """The checkpoint that was loaded, or None for a new run."""
-    candidates: Iterator[Checkpoint] = keeper.candidates() if keeper else iter(())
+    candidates: Iterator[Checkpoint] = manager.candidates() if manager else iter(())
     while checkpoint := team.from_leader(lambda: next(candidates, None)):
         refuse_changes(checkpoint)  # its manifest came with it from rank 0
         damage = [reason for reason in team.gather(_load(engine, Reader(checkpoint, patience_s), vitals)) if reason]
         if not damage:
             return checkpoint
-        if keeper:
-            keeper.set_aside(checkpoint, damage[0])
+        if manager:
+            manager.set_aside(checkpoint, damage[0])
     return None
 
 

@@ -11,10 +11,8 @@ import torch
 from mallam import runlog
 from mallam.files import storage_problem
 
-from ..checkpoints import rank_file
-from ..checkpoints.checkpoint import Checkpoint, rank_file_name
-from ..checkpoints.keeper import Keeper
-from ..checkpoints.rank_file import Piece
+from ..checkpoints import Checkpoint, CheckpointManager, rank_file, rank_file_name
+from ..checkpoints.rank_file import TensorSlice
 from ..engine import Engine, Slice
 from ..launch.messages import Job
 from ..launch.vitals import Vitals
@@ -38,7 +36,7 @@ class Saver:
         self,
         job: Job,
         engine: Engine,
-        keeper: Keeper | None,
+        manager: CheckpointManager | None,
         vitals: Vitals,
         description: dict[str, Any],
         before_commit: Callable[[], None],
@@ -46,7 +44,7 @@ class Saver:
         self.held_s = 0.0
         """For how long saving has held this rank's training, in all."""
         self._config, self._attempt = job.task.config, job.fence.attempt
-        self._engine, self._keeper, self._vitals = engine, keeper, vitals
+        self._engine, self._manager, self._vitals = engine, manager, vitals
         self._description, self._before_commit = description, before_commit
         self._team = Team()
         self._thread = ThreadPoolExecutor(1, "saver")
@@ -93,17 +91,17 @@ class Saver:
             torch.cuda.set_device(self._engine.device)  # a new thread starts on GPU 0
         return torch.zeros(values, dtype=torch.float32, pin_memory=on_gpu)
 
-    def _snapshot(self, slices: Sequence[Slice]) -> list[Piece]:
+    def _snapshot(self, slices: Sequence[Slice]) -> list[TensorSlice]:
         sizes, on_gpu = [len(part.tensor) for part in slices], self._engine.device.type == "cuda"
         pieces = []
         for part, copy in zip(slices, self._buffer.result().split(sizes), strict=True):
             copy.copy_(part.tensor.detach(), non_blocking=on_gpu)
-            pieces.append(Piece(part.name, tuple(part.shape), part.start, copy.numpy()))
+            pieces.append(TensorSlice(part.name, tuple(part.shape), part.start, copy.numpy()))
         if on_gpu:
             torch.cuda.synchronize()
         return pieces
 
-    def _save(self, pieces: list[Piece], state: State, reason: str, held_s: float) -> None:
+    def _save(self, pieces: list[TensorSlice], state: State, reason: str, held_s: float) -> None:
         checkpoint = Checkpoint.of(self._config.run_dir, state.step, self._attempt)
         results = self._team.gather(self._write(checkpoint, pieces))
         shapes = {piece.name: piece.shape for piece in pieces}
@@ -112,14 +110,14 @@ class Saver:
         if error is not None:
             problem = storage_problem(error)
             raise GaveUp(f"Step {state.step} could not be saved. {problem}") if problem else error
-        if self._keeper:
+        if self._manager:
             seconds = round(time.monotonic() - self._last_began, 3)
             facts = {"checkpoint": checkpoint.name, "reason": reason, "bytes": checkpoint.size}
             times = {"seconds": seconds, "held_s": round(held_s, 5)}
             runlog.log_event(self._config.run_dir, "save", self._attempt, step=state.step, **facts, **times)
-            self._keeper.prune(state.guard.last_safe_step(state.step))
+            self._manager.prune(state.guard.last_safe_step(state.step))
 
-    def _write(self, checkpoint: Checkpoint, pieces: list[Piece]) -> dict[str, Any] | OSError:
+    def _write(self, checkpoint: Checkpoint, pieces: list[TensorSlice]) -> dict[str, Any] | OSError:
         path = checkpoint.path / rank_file_name(self._team.rank)
         try:
             checkpoint.path.mkdir(parents=True, exist_ok=True)
@@ -128,13 +126,13 @@ class Saver:
             return OSError(error.errno, error.strerror, str(path))
 
     def _commit(self, checkpoint: Checkpoint, results: list[Any], fields: dict[str, Any]) -> OSError | None:
-        assert self._keeper
+        assert self._manager
         error = next((result for result in results if isinstance(result, OSError)), None)
         if error is None:
             try:
                 self._before_commit()
                 files = {rank_file_name(rank): entry for rank, entry in enumerate(results)}
-                self._keeper.commit(checkpoint, fields | {"files": files})
+                self._manager.commit(checkpoint, fields | {"files": files})
             except OSError as failed:
                 error = failed
         if error is not None and not checkpoint.committed:

@@ -10,9 +10,7 @@ import torch
 
 from mallam.shards import Batch, Loader, Shards
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.keeper import Keeper
-from ..checkpoints.lineage import Line
+from ..checkpoints import Checkpoint, CheckpointManager, Lineage
 from ..engine import Engine, Gradients
 from ..launch.messages import Ending, Job
 from ..launch.vitals import Vitals
@@ -32,13 +30,13 @@ class Session:
         self.config = config = job.task.config
         self.engine, self._shards, self._vitals = engine, shards, vitals
         self._team = team = Team()
-        self._keeper = Keeper(config, job.fence) if team.leads else None
+        self._manager = CheckpointManager(config, job.fence) if team.leads else None
         self._recorder = Recorder(job, engine, team)
         self._settings = changes.settings_of(config, list(shards.sources))
 
         vitals.enter("loading")
         began = time.monotonic()
-        loaded = restore(engine, self._keeper, team, vitals, config.checkpoint.patience_seconds, self._refuse)
+        loaded = restore(engine, self._manager, team, vitals, config.checkpoint.patience_seconds, self._refuse)
         load_s = time.monotonic() - began
         self.line = team.from_leader(partial(self._begin, loaded))
         self.first_state = state = self._state_of(loaded)
@@ -48,7 +46,7 @@ class Session:
         batches = data.global_batches(state, config, self.line.rollbacks)
         plan = (data.share(batch, team.rank, team.size) for batch in batches)
         self._loader = Loader(shards, self._order, plan, pin_memory=engine.device.type == "cuda")
-        self.saver = Saver(job, engine, self._keeper, vitals, self._description(), self._recorder.sync)
+        self.saver = Saver(job, engine, self._manager, vitals, self._description(), self._recorder.sync)
         self.profiler = Profiler(job.task, team, vitals, self._recorder.event)
         self._record_start(loaded, load_s)
 
@@ -105,10 +103,10 @@ class Session:
         train = self.config.train
         if reason := spikes.reason_not_to_cure(state.guard, train.spikes, state.step, self.line.rollbacks):
             return Ending("gave_up", reason)
-        if self._keeper:
-            to_step = self._keeper.way_back(state.guard.last_safe_step(state.step))
+        if self._manager:
+            to_step = self._manager.way_back(state.guard.last_safe_step(state.step))
             place = (state.step, to_step, state.position, train.global_batch, train.steps)
-            self._keeper.roll_back(spikes.cure(state.guard, train.spikes, *place))
+            self._manager.roll_back(spikes.cure(state.guard, train.spikes, *place))
         self._team.gather(None)
         return Ending("rolled_back")
 
@@ -117,10 +115,10 @@ class Session:
         changes.refuse_another_model(checkpoint.manifest, self.engine.model_config, tokenizer, context)
         changes.refuse_another_optimizer(checkpoint.manifest, self.engine.settings()["optimizer"])
 
-    def _begin(self, loaded: Checkpoint | None) -> Line:
-        assert self._keeper
-        self._keeper.begin(loaded)
-        return self._keeper.line
+    def _begin(self, loaded: Checkpoint | None) -> Lineage:
+        assert self._manager
+        self._manager.begin(loaded)
+        return self._manager.lineage
 
     def _state_of(self, loaded: Checkpoint | None) -> State:
         if loaded is None:

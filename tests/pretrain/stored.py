@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from mallam.pretrain.checkpoints import rank_file
-from mallam.pretrain.checkpoints.checkpoint import rank_file_name
+from mallam.pretrain.checkpoints import rank_file, rank_file_name
 
 
 def write_files(checkpoint, tensors, shapes, ranks):
@@ -17,7 +16,7 @@ def write_files(checkpoint, tensors, shapes, ranks):
         for name, values in tensors.items():
             size = math.ceil(len(values) / ranks)
             if len(part := values[rank * size : (rank + 1) * size]):
-                pieces.append(rank_file.Piece(name, shapes[name], rank * size, part))
+                pieces.append(rank_file.TensorSlice(name, shapes[name], rank * size, part))
         files[rank_file_name(rank)] = rank_file.write(checkpoint.path / rank_file_name(rank), pieces)
     return {"files": files, "tensors": shapes}
 

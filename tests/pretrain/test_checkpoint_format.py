@@ -8,8 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from mallam.errors import RunError, UserError
-from mallam.pretrain.checkpoints import Checkpoint, Damaged, rank_file
-from mallam.pretrain.checkpoints.reader import Reader
+from mallam.pretrain.checkpoints import Checkpoint, Damaged, Reader, rank_file
 
 from .stored import random_tensors, write_files
 

@@ -11,10 +11,15 @@ from mallam import runlog
 from mallam.config import RunConfig
 from mallam.errors import UserError
 from mallam.lease import Lease, LeaseLost
-from mallam.pretrain.checkpoints import Checkpoint, by_hand, find_checkpoint, list_checkpoints
-from mallam.pretrain.checkpoints.checkpoint import every_folder
-from mallam.pretrain.checkpoints.keeper import Keeper
-from mallam.pretrain.checkpoints.reader import Reader
+from mallam.pretrain.checkpoints import (
+    Checkpoint,
+    CheckpointManager,
+    Reader,
+    every_folder,
+    find_checkpoint,
+    list_checkpoints,
+    roll_back_to,
+)
 from mallam.pretrain.outcomes import GaveUp
 from mallam.pretrain.recovery.rollbacks import Rollback
 
@@ -29,16 +34,16 @@ class Attempt:
         self.config = RunConfig(run_dir=run_dir, checkpoint=settings)
         with Lease(runlog.folder(run_dir)) as lease:
             self.fence = lease.fence
-        self.keeper = Keeper(self.config, self.fence)
-        self.loaded = next(self.keeper.candidates(), None)
-        self.keeper.begin(self.loaded)
+        self.manager = CheckpointManager(self.config, self.fence)
+        self.loaded = next(self.manager.candidates(), None)
+        self.manager.begin(self.loaded)
 
     def save(self, *steps, safe=None):
         for step in steps:
             checkpoint = Checkpoint.of(self.config.run_dir, step, self.fence.attempt)
             fields = write_files(checkpoint, random_tensors(SHAPES), SHAPES, 2)
-            self.keeper.commit(checkpoint, fields | {"reason": "minutes" if step % 10 else "steps"})
-            self.keeper.prune(step - 2 if safe is None else safe)
+            self.manager.commit(checkpoint, fields | {"reason": "minutes" if step % 10 else "steps"})
+            self.manager.prune(step - 2 if safe is None else safe)
         return self
 
 
@@ -47,11 +52,11 @@ def names(checkpoints):
 
 
 def test_after_a_rollback_and_a_kill_the_abandoned_checkpoint_is_not_resumed(tmp_path):
-    Attempt(tmp_path).save(10, 20, 30).keeper.roll_back(Rollback(33, 20, "spike", 0.5, 40, 5))
+    Attempt(tmp_path).save(10, 20, 30).manager.roll_back(Rollback(33, 20, "spike", 0.5, 40, 5))
     for _ in range(2):  # each is killed before it saves
         again = Attempt(tmp_path)
         assert again.loaded.name == "step-20-a1"
-        assert [rollback.lr_factor for rollback in again.keeper.line.rollbacks] == [0.5]
+        assert [rollback.lr_factor for rollback in again.manager.lineage.rollbacks] == [0.5]
     again.save(25)
     assert names(every_folder(tmp_path)) == ["10-a1", "20-a1", "25-a3"]
 
@@ -62,7 +67,7 @@ def test_a_leftover_worker_can_neither_commit_nor_prune(tmp_path):
     with pytest.raises(LeaseLost):
         old.save(30)
     with pytest.raises(LeaseLost):
-        old.keeper.prune(99)
+        old.manager.prune(99)
     assert names(list_checkpoints(tmp_path)) == ["10-a1", "20-a1"]
 
 
@@ -113,7 +118,7 @@ def test_the_last_n_every_kth_and_the_way_back_are_kept(tmp_path):
 def test_the_way_back_is_kept_while_a_spike_builds(tmp_path):
     attempt = Attempt(tmp_path, keep_last=1).save(10, 20).save(30, 40, safe=25)
     assert names(every_folder(tmp_path)) == ["20-a1", "40-a1"]
-    assert attempt.keeper.way_back(25) == 20
+    assert attempt.manager.way_back(25) == 20
 
 
 @pytest.mark.parametrize("harm", [lambda path: path.write_text("{"), lambda path: path.unlink()])
@@ -134,7 +139,7 @@ def test_with_every_checkpoint_gone_the_run_never_starts_again_unasked(tmp_path)
         with pytest.raises(GaveUp, match="damaged or missing"):
             Attempt(tmp_path)
     with Lease(runlog.folder(tmp_path)) as lease:
-        by_hand.roll_back(first.config, lease.fence, 0)
+        roll_back_to(first.config, lease.fence, 0)
     assert Attempt(tmp_path).loaded is None
 
 
@@ -146,7 +151,7 @@ def test_a_manifest_that_shows_late_is_waited_for(tmp_path):
 
 
 def test_checkpoints_copied_without_their_records_still_know_their_line(tmp_path):
-    Attempt(tmp_path).save(10, 20, 30).keeper.roll_back(Rollback(33, 10, "spike", 0.5, 40, 5))
+    Attempt(tmp_path).save(10, 20, 30).manager.roll_back(Rollback(33, 10, "spike", 0.5, 40, 5))
     Attempt(tmp_path, keep_every=10).save(20)
     shutil.rmtree(runlog.folder(tmp_path) / "attempts")
     assert names(list_checkpoints(tmp_path)) == ["10-a1", "20-a2"]
@@ -155,7 +160,7 @@ def test_checkpoints_copied_without_their_records_still_know_their_line(tmp_path
 def test_a_rollback_by_hand_keeps_the_checkpoint_that_it_leaves(tmp_path):
     first = Attempt(tmp_path).save(10, 20, 30)
     with pytest.raises(UserError, match="It has these steps: 10, 20, 30"):
-        by_hand.roll_back(first.config, first.fence, 15)
-    by_hand.roll_back(first.config, first.fence, 10)
+        roll_back_to(first.config, first.fence, 15)
+    roll_back_to(first.config, first.fence, 10)
     Attempt(tmp_path).save(20)
     assert names(every_folder(tmp_path)) == ["10-a1", "20-a2", "30-a1"]

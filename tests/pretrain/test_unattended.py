@@ -11,7 +11,7 @@ import pytest
 
 from mallam import runlog
 from mallam.lease import Fence, Lease, LeaseLost
-from mallam.pretrain.checkpoints.by_hand import is_under_way
+from mallam.pretrain.checkpoints import is_rolling_back
 from mallam.pretrain.launch import announcer, overseer
 from mallam.pretrain.launch.terminal import hangups_held_back
 
@@ -27,11 +27,11 @@ def test_a_rollback_is_under_way_until_its_command_ends_for_good():
     by_hand = {"event": "rollback", "reason": "by hand", "to_step": 4}
     spike = {"event": "rollback", "reason": "a spike", "to_step": 8}
     interrupted, done = ({"event": "exit", "outcome": outcome} for outcome in ("interrupted", "done"))
-    assert is_under_way([done, by_hand], 4)
-    assert is_under_way([by_hand, spike, interrupted], 4)
-    assert not is_under_way([by_hand, spike], 8)
-    assert not is_under_way([by_hand, done, interrupted], 4)
-    assert not is_under_way([by_hand, by_hand | {"to_step": 0}], 4)
+    assert is_rolling_back([done, by_hand], 4)
+    assert is_rolling_back([by_hand, spike, interrupted], 4)
+    assert not is_rolling_back([by_hand, spike], 8)
+    assert not is_rolling_back([by_hand, done, interrupted], 4)
+    assert not is_rolling_back([by_hand, by_hand | {"to_step": 0}], 4)
 
 
 def test_a_read_error_is_passed_over_and_a_lost_lease_is_not(run, monkeypatch):
