@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 from mallam.config.sources import Source
-from mallam.scraping.extraction.documents import rows_of
+from mallam.scraping.extract.documents import rows_of
 from mallam.scraping.pages import Page
 
 from .harness import Bench, Figure

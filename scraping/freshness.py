@@ -9,7 +9,7 @@ from mallam.ledger import DOCUMENTS
 from mallam.manifest import PRUNED, Fingerprint, why_outdated
 from mallam.readers import InputFile, find_files
 
-from .crawling.state import is_finished, stored_warcs
+from .crawl.archive import is_finished, stored_warcs
 
 # These decide what is fetched or how it is cleaned and credited, not which documents the input gives.
 _NOT_OF_THE_TEXT = {"path", "license", "credit", "profile", "languages", "rate", "fetch", "max_pages", "max_depth"}

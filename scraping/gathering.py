@@ -15,7 +15,7 @@ from mallam.ledger import DOCUMENTS, Ledger
 from mallam.output import Job, Output, Part, run_jobs
 from mallam.readers.finding import plain_bytes
 
-from .crawling.state import stored_warcs
+from .crawl.archive import stored_warcs
 from .freshness import (
     crawls_folder,
     documents_folder,
@@ -51,8 +51,8 @@ def _when_ready(
     if not to_crawl:
         yield from at_once
         return
-    from .crawling.crawler import Crawler
-    from .crawling.visitors import LocalVisitor, RayVisitors
+    from .crawl.client import LocalVisitor, RayVisitors
+    from .crawl.crawler import Crawler
 
     on_ray = config.executor.kind == "ray"
     visitor = partial(RayVisitors, workers=config.executor.workers) if on_ray else LocalVisitor

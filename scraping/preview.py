@@ -13,12 +13,12 @@ from mallam.errors import UserError
 from mallam.ledger import Ledger
 from mallam.readers import InputFile
 
-from .crawling.messages import Request
-from .crawling.politeness import PoliteFetcher
-from .crawling.scope import Scope
-from .crawling.urls import normalise
-from .crawling.visitors import LocalVisitor, Visit
-from .extraction.documents import Row, dropped, rows_of
+from .crawl.archive import Request
+from .crawl.client import LocalVisitor, Visit
+from .crawl.politeness import PoliteFetcher
+from .crawl.scope import Scope
+from .crawl.urls import normalise
+from .extract.documents import Row, dropped, rows_of
 from .outcome import Failures, require_documents
 from .sources.crawled import why_not_kept
 from .sources.local import file_batches

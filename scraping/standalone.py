@@ -21,7 +21,7 @@ from mallam.ledger import Ledger
 from mallam.readers import InputFile, find_files, source_name
 from mallam.writers import DocumentWriter, beside, check_out, json_lines
 
-from .crawling.state import is_finished, stored_warcs
+from .crawl.archive import is_finished, stored_warcs
 from .outcome import Failures, first_drop, require_documents
 from .pages import PAGE_TYPES
 from .sources.batch import Batch
@@ -109,7 +109,7 @@ def _crawl(sites: dict[str, Source], folder: Path, settings: CrawlConfig, refres
     if len(unfinished) < len(named):
         warn(f"Using the pages that {folder} holds already. --refresh asks what has changed since.")
     if unfinished:
-        from .crawling.crawler import Crawler
+        from .crawl.crawler import Crawler
 
         with Crawler(unfinished, folder, settings, refresh) as crawler:
             for name, error in crawler.finished():

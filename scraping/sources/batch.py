@@ -8,7 +8,7 @@ from mallam.config.sources import Source
 from mallam.documents import DROPPED_SCHEMA, from_rows
 from mallam.readers import Rows
 
-from ..extraction.documents import Row
+from ..extract.documents import Row
 
 
 @dataclass(frozen=True, kw_only=True)

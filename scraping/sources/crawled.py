@@ -11,11 +11,10 @@ from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.readers import Rows
 
-from ..crawling.archive import read_record, read_records
-from ..crawling.messages import Response
-from ..crawling.scope import Scope
-from ..extraction.documents import Row, dropped, rows_of
-from ..extraction.threads import thread_place
+from ..crawl.archive import Response, read_record, read_records
+from ..crawl.scope import Scope
+from ..extract.documents import Row, dropped, rows_of
+from ..extract.forums import thread_place
 from ..pages import Page, Skip
 from .batch import Batch
 

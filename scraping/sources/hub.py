@@ -21,7 +21,7 @@ from mallam.readers.fields import to_document
 from mallam.readers.finding import ROW_FORMATS
 from mallam.readers.streams import BadRow
 
-from ..extraction.documents import Row
+from ..extract.documents import Row
 from .batch import Batch
 from .records import reshape
 

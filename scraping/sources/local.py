@@ -13,7 +13,7 @@ from mallam.errors import UserError
 from mallam.readers import Block, InputFile, Rows, blocks
 from mallam.readers.streams import BadRow, Stream
 
-from ..extraction.documents import Row, dropped, rows_of
+from ..extract.documents import Row, dropped, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
 from .batch import Batch
 from .records import needs_reshaping, reshape, turns_of

@@ -14,7 +14,7 @@ from mallam.errors import UserError
 from mallam.readers import InputFile, Rows
 from mallam.readers.streams import Stream
 
-from ..extraction.documents import dropped, rows_of
+from ..extract.documents import dropped, rows_of
 from ..pages import Page, Skip
 from .batch import Batch
 

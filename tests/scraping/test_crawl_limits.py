@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from mallam.config.sources import CrawlConfig, Source
-from mallam.scraping.crawling.client import Client
-from mallam.scraping.crawling.messages import Request
-from mallam.scraping.crawling.scope import Scope
-from mallam.scraping.crawling.urls import is_public, is_worth_following, normalise
+from mallam.scraping.crawl.archive import Request
+from mallam.scraping.crawl.client import Client
+from mallam.scraping.crawl.scope import Scope
+from mallam.scraping.crawl.urls import is_public, is_worth_following, normalise
 
 from .web import Reply, article, links, page, prose, redirect
 

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from warcio.archiveiterator import ArchiveIterator
 
-from mallam.scraping.crawling.visitors import worker_of
+from mallam.scraping.crawl.client import worker_of
 from tests.conftest import MALLAM, wait_until
 
 from .web import Reply, article, links, page, prose, sitemap

@@ -2,8 +2,8 @@ import json
 from urllib.parse import parse_qs, urlsplit
 
 from mallam.config.sources import CrossrefSearch
-from mallam.scraping.crawling import crossref
-from mallam.scraping.crawling.messages import Response
+from mallam.scraping.crawl import crossref
+from mallam.scraping.crawl.archive import Response
 
 from .web import Reply, page, pdf
 

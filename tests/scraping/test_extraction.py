@@ -2,10 +2,9 @@ import pytest
 
 from benchmarks.extraction import article_f1, forum_f1, gold_pages
 from mallam.config.sources import Source
-from mallam.scraping.extraction.documents import read_page
-from mallam.scraping.extraction.encoding import decode
-from mallam.scraping.extraction.markup import fragment_text
-from mallam.scraping.extraction.pdf import join_lines, pdf_text
+from mallam.scraping.extract.documents import read_page
+from mallam.scraping.extract.markup import decode, fragment_text
+from mallam.scraping.extract.pdf import join_lines, pdf_text
 from mallam.scraping.pages import Page, Skip
 
 from .web import Reply, article, links, page, pdf, prose

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from mallam.config.sources import Source
-from mallam.scraping.crawling.messages import Request
-from mallam.scraping.crawling.scope import Scope
-from mallam.scraping.extraction.threads import thread_place
+from mallam.scraping.crawl.archive import Request
+from mallam.scraping.crawl.scope import Scope
+from mallam.scraping.extract.forums import thread_place
 
 from .web import links, page, prose
 

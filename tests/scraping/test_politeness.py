@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from mallam.scraping.crawling.robots import Robots, requested_wait
+from mallam.scraping.crawl.politeness import Robots, requested_wait
 
 from .web import Reply, article, links, page, redirect
 

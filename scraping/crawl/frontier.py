@@ -14,8 +14,8 @@ from typing import Any
 
 from mallam.files import atomic_path, remove_partials
 
+from .archive import Request, Response
 from .discovery import Findings
-from .messages import Request, Response
 from .urls import host_of, looks_like_calendar, shape_of
 
 _VERSION = 1

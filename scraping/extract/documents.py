@@ -1,6 +1,8 @@
 """From pages to the rows of documents and of drops."""
 
+import html
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +14,7 @@ from mallam.config.sources import JsonApi, Source
 
 from ..pages import Page, Skip
 from . import articles, forums, markup
-from .encoding import decode
-from .json_api import item_text, items_of, load_json, values_at
+from .markup import decode, fragment_text
 from .pdf import pdf_text
 
 Row = dict[str, Any]
@@ -127,3 +128,42 @@ def _row(page: Page, text: str, meta: dict[str, Any]) -> Row:
 def _sound(text: str) -> str:
     """Without lone surrogates, which JSON and PDFs can hold and Arrow cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_TAG = re.compile(r"</[a-z]\w*>|<(?:br|p|img)\b[^>]*>", re.I)
+
+
+def load_json(page: Page) -> Any:
+    try:
+        return json.loads(decode(page.body, page.content_type), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise Skip("bad_reply", f"it is not JSON ({error})") from None
+
+
+def values_at(value: Any, path: str) -> list[Any]:
+    """All the values at a dotted path. It runs through every element of a list, unless it gives an index."""
+    found = [value]
+    for key in filter(None, path.removeprefix("$").replace("[*]", "").replace("[]", "").split(".")):
+        found = [child for parent in found for child in _children(parent, key)]
+    spread = [each for one in found for each in (one if isinstance(one, list) else [one])]
+    return [each for each in spread if each is not None]
+
+
+def _children(parent: Any, key: str) -> list[Any]:
+    if isinstance(parent, dict):
+        return [parent[key]] if key in parent else []
+    if not isinstance(parent, list):
+        return []
+    if key.isdecimal():
+        return parent[int(key) : int(key) + 1]
+    return [child for element in parent for child in _children(element, key)]
+
+
+def items_of(reply: Any, api: JsonApi) -> list[Any]:
+    return values_at(reply, api.items)
+
+
+def item_text(item: Any, api: JsonApi) -> str:
+    values = [value for path in api.text for value in values_at(item, path) if isinstance(value, str)]
+    texts = [fragment_text(value) if _TAG.search(value) else html.unescape(value).strip() for value in values]
+    return "\n\n".join(filter(None, texts))

@@ -9,9 +9,9 @@ from lxml.html import HtmlElement
 
 from mallam.config.sources import CrossrefSearch
 
-from ..extraction.json_api import load_json, values_at
+from ..extract.documents import load_json, values_at
 from ..pages import Skip
-from .messages import Request, Response
+from .archive import Request, Response
 from .urls import normalise
 
 NO_ADDRESS = "doi:"

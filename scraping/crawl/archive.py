@@ -9,19 +9,125 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal
 
-from warcio.recordloader import ArcWarcRecordLoader
-from warcio.statusandheaders import StatusAndHeaders
-from warcio.warcwriter import WARCWriter
+import xxhash
 
+from mallam.config.sources import Source
 from mallam.console import warn
 from mallam.errors import UserError
+from mallam.files import digest_of, write_json
+from mallam.manifest import Format
 
-from .messages import Request, Response
-from .state import warc_name
+from ..pages import Page
+from .urls import normalise
+
+Role = Literal["page", "listing", "search", "paper", "robots"]
+"""A listing is a sitemap or a feed, a search is a reply of Crossref, and a paper is what that points to."""
+
+RETRY_STATUSES = frozenset([408, 429, *range(500, 600)])
+_PASSING_REASONS = frozenset(["timeout", "connection_failed", "robots_unreachable", "host_closed"])
+
+
+@dataclass(frozen=True)
+class Request:
+    url: str
+    """It may end in a fragment, which tells two requests apart and is never sent."""
+    role: Role = "page"
+    depth: int = 0
+    via: tuple[str, ...] = ()
+    """The addresses that redirected here."""
+    misses: int = 0
+    """How many numbered pages failed just before this one."""
+    stamp: str | None = None
+    """When the page last changed, in the words of the sitemap or feed that lists it."""
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Request":
+        return cls(**{**stored, "via": tuple(stored.get("via", ()))})
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value}
+
+
+@dataclass(frozen=True)
+class Response:
+    request: Request
+    status: int = 0
+    """0 when there is no whole reply."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """By lower-case name."""
+    body: bytes = b""
+    reason: str | None = None
+    """Why this gives no page, when that is already known."""
+    detail: str = ""
+    is_document: bool = True
+    """False for what only points elsewhere: a redirect, a sitemap, a feed or a search."""
+
+    @property
+    def ok(self) -> bool:
+        return self.reason is None and 200 <= self.status < 300
+
+    @property
+    def redirect(self) -> str | None:
+        if self.status in (301, 302, 303, 307, 308) and "location" in self.headers:
+            return normalise(self.headers["location"], self.request.url)
+        return None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it failed in a way that another try could mend."""
+        return self.reason in _PASSING_REASONS or self.status in RETRY_STATUSES
+
+    @property
+    def digest(self) -> str:
+        """Equal for two responses that say the same."""
+        content = self.body if self.ok else f"{self.status} {self.reason} {self.redirect}".encode()
+        return xxhash.xxh3_64_hexdigest(content)
+
+    @property
+    def page(self) -> Page:
+        url = self.request.url
+        return Page(url, self.body, self.headers.get("content-type", ""), url, self.request.meta)
+
+
+CRAWL = Format("crawl", 1)
+_STATE = "crawl.json"
+_DECIDE_LINKS = {"url", "sitemap", "feed", "pages", "crossref", "hosts", "include", "exclude", "max_depth"}
+
+
+def warc_name(attempt: int, number: int) -> str:
+    return f"{attempt:06d}-{number:05d}.warc.gz"
+
+
+def stored_warcs(folder: Path) -> dict[str, int]:
+    """Each WARC file's size, oldest first."""
+    return {path.name: path.stat().st_size for path in sorted(folder.glob("[0-9]*-[0-9]*.warc.gz"))}
+
+
+def link_rules(source: Source) -> str:
+    """A digest of the settings that decide which addresses a response leads to."""
+    api = source.api and [source.api.items, source.api.next, None if source.api.text else source.api.url]
+    return digest_of([source.model_dump(mode="json", include=_DECIDE_LINKS, exclude_defaults=True), api])
+
+
+def _goal(source: Source, folder: Path) -> dict[str, Any]:
+    return {"links": link_rules(source), "max_pages": source.max_pages, "warcs": stored_warcs(folder)}
+
+
+def is_finished(source: Source, folder: Path) -> bool:
+    path = folder / _STATE
+    return path.exists() and bool(CRAWL.read(path)["finished"] == _goal(source, folder))
+
+
+def record_state(source: Source, folder: Path, finished: bool) -> None:
+    goal = _goal(source, folder) if finished else None
+    write_json(folder / _STATE, CRAWL.stamped({"finished": goal}))
+
 
 _FILE_BYTES = 1_000_000_000
 _GZIP_START = b"\x1f\x8b\x08"
@@ -30,6 +136,9 @@ _OF_THE_WIRE = ("content-encoding", "transfer-encoding", "content-length")  # bo
 
 
 def to_record(response: Response) -> bytes:
+    from warcio.statusandheaders import StatusAndHeaders
+    from warcio.warcwriter import WARCWriter
+
     ours = {name: getattr(response, name) for name in ("reason", "detail", "is_document")}
     ours["request"] = response.request.to_json()
     http = None
@@ -52,6 +161,8 @@ def to_record(response: Response) -> bytes:
 
 
 def _from_record(content: bytes) -> Response:
+    from warcio.recordloader import ArcWarcRecordLoader
+
     record = ArcWarcRecordLoader(verify_http=False).parse_record_stream(io.BytesIO(content), known_format="warc")
     ours, http = json.loads(record.rec_headers[_OUR_HEADER]), record.http_headers
     status, headers = (int(http.get_statuscode()), dict(http.headers)) if http else (0, {})

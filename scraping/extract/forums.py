@@ -1,5 +1,6 @@
 """Recognising a forum's engine from a page, and taking its posts without signatures or repeated quotes."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -131,3 +132,32 @@ def _repeats(quote: str, said: str) -> bool:
     letters = "".join(quote.split())
     runs = [letters[start : start + _RUN] for start in range(0, max(1, len(letters) - _RUN + 1), _RUN)][:40]
     return letters[-_RUN:] in said or sum(run in said for run in runs) * 2 >= len(runs)
+
+
+_PAGE_MARK = re.compile(
+    r"[?&;](?:page|paged|pg|start|st|offset|halaman)=(?P<a>\d{1,9})(?=[&;]|$)"
+    r"|/\+(?P<b>\d{1,9})/?(?=\?|$)"
+    r"|[/-](?:page|halaman)[-/_]?(?P<c>\d{1,9})(?:\.html?|/)?(?=[?&]|$)"
+    r"|/index(?P<d>\d{0,9})\.html?$"
+)
+_THREAD_ID = re.compile(
+    r"(?P<root>.*?)(?:index|forum|viewtopic|showthread|viewthread)\.php\?(?:.*[&;])?(?:t|tid|showtopic)=(?P<id>\d+)"
+)
+_DISCUZ_REWRITE = re.compile(r"(?P<root>.*/)thread-(?P<id>\d+)-(?P<page>\d{1,9})-\d+\.html")
+_SLUG_WITH_ID = re.compile(r".*?[/?](?:threads/[^/]*?\d+|topic/\d+[^/?]*)(?=/?(?:[?&]|$))")
+
+
+def thread_place(url: str) -> tuple[str, int]:
+    """A key that all pages of one thread share, and a number that sorts them. The first page has 0 or 1."""
+    url = url.partition("://")[2].removeprefix("www.")
+    if match := _DISCUZ_REWRITE.match(url):
+        return f"{match['root']}#{match['id']}", int(match["page"])
+    mark = _PAGE_MARK.search(url)
+    number = int(next(filter(None, mark.groups()), 0)) if mark else 0
+    if match := _THREAD_ID.match(url):
+        return f"{match['root']}#{match['id']}", number
+    if mark:
+        rest = url[mark.end() :]
+        url = url[: mark.start()] + (f"?{rest[1:]}" if mark[0].startswith("?") and rest else rest)
+    match = _SLUG_WITH_ID.match(url)
+    return (match[0] if match else url.rstrip("/")), number

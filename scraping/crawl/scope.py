@@ -7,7 +7,7 @@ from mallam.config.sources import NumberedPages, Source
 
 from ..pages import Skip
 from . import crossref
-from .messages import Request
+from .archive import Request
 from .urls import host_of, is_worth_following, normalise
 
 _PLACEHOLDER = "9081726354"
