@@ -33,7 +33,7 @@ sources:
   # MADLAD-400, Malay
   madlad:
     dataset: allenai/MADLAD-400
-    files: data/ms/*.jsonl.gz
+    files: data/ms/ms_clean_*.jsonl.gz
     escaped_newlines: true
     license: See the dataset's card
     credit: The authors of MADLAD-400

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import UserError
 from ..files import expand_home, write_text
+from ..url_keys import without_keys
 from . import yaml_files
 from .base import UnknownKey, Written, resolve_path
 from .run import RunConfig
@@ -50,7 +51,7 @@ def validated(model: type[Model], values: Mapping[str, Any], origin: str = "") -
         return model.model_validate(values)
     except ValidationError as error:
         deepest = max(error.errors(), key=lambda problem: len(_locate(values, problem)))
-        raise UserError(_explain(deepest, values, origin)) from None
+        raise UserError(without_keys(_explain(deepest, values, origin))) from None
 
 
 def _with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:

@@ -11,14 +11,17 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
 
 from ..errors import nearest_hint
+from ..url_keys import UrlKeys
 from . import yaml_files
 from .base import Section, Several, Size, Written
 
@@ -48,6 +51,8 @@ def _web_address(url: str) -> str:
     parts = urlsplit(url := url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("write a whole address that starts with http:// or https://")
+    if "${" in parts.netloc:
+        raise ValueError("a variable stands for a key, so put it after the host")
     if parts.username is not None:
         raise ValueError("the crawler does not log in, so remove the name and password")
     return url
@@ -189,6 +194,7 @@ _STARTS = {
     "papers": ["crossref"],
     "dataset": ["dataset"],
 }
+_WITH_URLS = (*_STARTS["site"], *_STARTS["papers"])
 _OF_ROWS = {"text_field", "id_field", "url_field", "prompt_field", "answer_field", "escaped_newlines", "skip_bad_rows"}
 _OF_CRAWLS = {"hosts", "include", "exclude", "max_pages", "rate", "fetch"}
 _KEYS = {
@@ -218,7 +224,7 @@ class Source(ReadOptions):
     path: Several[Annotated[Path, BeforeValidator(_absolute)]] = ()
     """Files, folders or globs: rows, text, code, HTML, PDF, WARC or WET."""
     url: Several[WebAddress] = ()
-    """Where a crawl starts; it follows links from there."""
+    """Where a crawl starts; it follows links from there. In any address, `${NAME}` is a key from the environment."""
     sitemap: Several[WebAddress] = ()
     """Sitemaps, indexes of them, or a robots.txt that names them."""
     feed: Several[WebAddress] = ()
@@ -291,22 +297,33 @@ class Source(ReadOptions):
     cap_by: str | None = None
     """The column whose values each get their own `cap`."""
 
+    _url_keys: UrlKeys = PrivateAttr(default_factory=UrlKeys)
+
+    @property
+    def url_keys(self) -> UrlKeys:
+        """The keys that its URLs name as `${NAME}`. No dump of the config holds them."""
+        return self._url_keys
+
     @property
     def kind(self) -> str:
         """files, site, papers or dataset."""
         return next(kind for kind, keys in _STARTS.items() if any(getattr(self, key) for key in keys))
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _spelt_out(cls, value: Any) -> Any:
+    def _spelt_out(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if isinstance(value, str | Path | list):
             first = value[0] if isinstance(value, list) and value else value
             value = {"url" if re.match(r"\w+://", str(first)) else "path": value}
         if not isinstance(value, dict):
-            return value
+            return validate(value)
         value = {"license" if key == "licence" else key: given for key, given in value.items()}
         value = _with_recipe(value) if value.get("recipe") else value
-        return value if value.get("profile") else {**value, "profile": _likely_profile(value)}
+        value = value if value.get("profile") else {**value, "profile": _likely_profile(value)}
+        keys = UrlKeys()
+        source = validate(value | {key: keys.collect(value[key]) for key in _WITH_URLS if key in value})
+        source._url_keys = keys
+        return source
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

@@ -52,7 +52,7 @@ def test_named_files_are_read_beside_a_loading_script(run):
     (folder := run.folder / "madlad/data/ms").mkdir(parents=True)
     (run.folder / "madlad/madlad.py").write_text("raise SystemExit")
     (folder / "ms_clean_0000.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": "Satu\\nDua"}).encode()))
-    run({"dataset": "./madlad", "files": "data/ms/*.jsonl.gz", "escaped_newlines": True})
+    run({"dataset": "./madlad", "files": "data/ms/ms_clean_*.jsonl.gz", "escaped_newlines": True})
     assert run.texts() == {"madlad:1": "Satu\nDua"}
 
 
@@ -82,7 +82,7 @@ def test_the_originals_five_groups_are_named_and_the_hub_is_asked_rightly(monkey
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *_, **options: calls.append((name, options)) or [])
     for name in ("madlad", "code"):
         list(hub.dataset_batches(name, sources[name], {}))
-    assert calls[0][1]["data_files"] == ["hf://datasets/allenai/MADLAD-400/data/ms/*.jsonl.gz"]
+    assert calls[0][1]["data_files"] == ["hf://datasets/allenai/MADLAD-400/data/ms/ms_clean_*.jsonl.gz"]
     assert [options["data_dir"] for _, options in calls[1:]] == list(sources["code"].folders)
     assert all(options["streaming"] for _, options in calls)
 
