@@ -6,11 +6,13 @@ from typing import Any
 from .fields import parse_json
 from .streams import BadRow
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 TURN_FIELDS = ("messages", "conversations", "conversation", "chat")
 _PROMPTS = ("instruction", "prompt", "question", "soalan", "query", "input")
 _ANSWERS = ("output", "response", "answer", "completion", "jawapan")
+# What tuning needs of a turn besides its role and content.
+_EXTRAS = ("tool_calls", "function_call", "tool_call_id", "name", "reasoning_content", "weight")
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -41,13 +43,14 @@ def _turns(listed: Any) -> Messages | None:
     return [_turn(turn) for turn in listed] if isinstance(listed, list) else None
 
 
-def _turn(turn: Any) -> dict[str, str]:
+def _turn(turn: Any) -> dict[str, Any]:
     fields = turn if isinstance(turn, Mapping) else {}
     role = fields.get("role") or fields.get("from")
-    if not isinstance(role, str) or not fields.keys() & {"content", "value"}:
+    if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
         raise BadRow("each turn of a chat needs a 'role' and a 'content' (or a 'from' and a 'value')")
     role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _text(fields.get("content", fields.get("value")))}
+    extras = {key: fields[key] for key in _EXTRAS if fields.get(key) is not None}
+    return {"role": _ROLES.get(role, role), "content": _text(fields.get("content", fields.get("value"))), **extras}
 
 
 def _exchange(fields: Mapping[str, Any], prompt_field: str | None, answer_field: str | None) -> Messages | None:

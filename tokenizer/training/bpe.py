@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from mallam.shards.encoder import CHAT_TEMPLATE
+
 PAD, BEGIN, END, UNKNOWN = "<pad>", "<s>", "</s>", "<unk>"
 SPECIAL_TOKENS = [
     *(PAD, BEGIN, END, UNKNOWN),
@@ -25,21 +27,6 @@ SPLIT_PATTERN = "|".join(
         *(r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
     ]
 )
-
-# An answer ends with the end token, so any server stops there. A role with no token is named in a user's turn.
-CHAT_TEMPLATE = """\
-{{- bos_token -}}
-{%- for message in messages -%}
-  {%- if message.role == 'assistant' -%}
-    <|assistant|>{% generation %}{{ message.content }}{{ eos_token }}{% endgeneration %}
-  {%- elif message.role in ('system', 'user', 'tool') -%}
-    <|{{ message.role }}|>{{ message.content }}<|end|>
-  {%- else -%}
-    <|user|>{{ message.role }}: {{ message.content }}<|end|>
-  {%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}<|assistant|>{%- endif -%}
-"""
 
 _SPACE_MARK = "▁"
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
