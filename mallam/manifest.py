@@ -12,6 +12,8 @@ from .files import FileEntry, describe, digest_of, read_json, write_json
 MANIFEST = "manifest.json"
 PRUNED = "pruned.json"
 """Beside a stage's manifest when its files were freed on purpose, which leaves the stage up to date."""
+RULES = "rules"
+"""Among a fingerprint's settings, the version of the stage's rules."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Fingerprint:
 
     def changes_since(self, old: Self) -> list[str]:
         settings = json.loads(json.dumps(self.settings))
-        changes = list(setting_changes(old.settings, settings))
+        changes = list(setting_changes({**old.settings, RULES: None}, {**settings, RULES: None}))
+        if old.settings.get(RULES) != settings.get(RULES):
+            changes.append("another release made it, by other rules")
         changes += [f"{name} is gone" for name in old.inputs if name not in self.inputs]
         for name, digest in self.inputs.items():
             if old.inputs.get(name) != digest:

@@ -13,6 +13,7 @@ from .console import human_seconds, say
 from .errors import UserError, nearest_hint
 from .ledger import DOCUMENT_FOLDERS
 from .manifest import PRUNED
+from .rules import announce_missed_changes
 
 
 class Stage(Protocol):
@@ -86,8 +87,37 @@ def outdated(config: RunConfig, names: Iterable[str]) -> dict[str, str | None]:
 
 def run_stage(name: str, config: RunConfig, **options: Any) -> None:
     """One stage, as its own command runs it. `options` go to the stage's `run`."""
+    stage(name).check(config)
+    _refuse_outdated_inputs(name, config, **options)
+    announce_missed_changes(config)
+    _run_checked(name, config, **options)
+
+
+def _refuse_outdated_inputs(name: str, config: RunConfig, retrain: bool = False, **_: Any) -> None:
+    """Stops a stage that would work on data which the run file no longer describes."""
+    if name == "tokenizer" and (config.tokenizer.use or not (retrain or stage(name).why_outdated(config))):
+        return  # it reads no text
+    if name not in DATA_STAGES and config.train.shards:
+        return
+    if not (config.sources and (config.data_dir / "documents").is_dir()):
+        return  # only the shards were copied here, or nothing has run, which the stage itself reports
+    stages = DATA_STAGES[: DATA_STAGES.index(name)] if name in DATA_STAGES else DATA_STAGES
+    for earlier in stages:
+        try:
+            reason = stage(earlier).why_outdated(config)
+        except UserError:
+            if earlier != "scrape":
+                raise
+            continue  # the sources are not on this machine, and their documents stand for them
+        if reason:
+            raise UserError(
+                f"{name} depends on {earlier}, which is out of date: {reason}. "
+                f"Run `mallam run --until {stages[-1]}` with the same -c and --set first."
+            )
+
+
+def _run_checked(name: str, config: RunConfig, **options: Any) -> None:
     module = stage(name)
-    module.check(config)
     reason = module.why_outdated(config)
     if reason is None and all(value is None or value is False for value in options.values()):
         say(f"{name}: up to date")
@@ -106,15 +136,17 @@ def _restore_pruned_inputs(name: str, config: RunConfig) -> None:
         if (documents / PRUNED).exists():
             for marker in [*documents.glob(f"*/{PRUNED}"), documents / PRUNED]:
                 marker.unlink()
-            run_stage(earlier, config)
+            _run_checked(earlier, config)
 
 
 def run(config: RunConfig, until: str | None = None) -> list[str]:
     """Runs every stage that is out of date, in order, and returns their names."""
-    done = []
-    for name in checked_stages(config, until):
+    done, names = [], checked_stages(config, until)
+    announce_missed_changes(config)
+    for name in names:
         if stage(name).why_outdated(config) is not None:
-            run_stage(name, config)
+            stage(name).check(config)  # again, now that its inputs exist
+            _run_checked(name, config)
             done.append(name)
             if name == "train" and stage(name).why_outdated(config):  # stopped on request before its last step
                 break

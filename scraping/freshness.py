@@ -8,6 +8,7 @@ from mallam.files import content_checksums, digest_of
 from mallam.ledger import DOCUMENTS
 from mallam.manifest import PRUNED, Fingerprint, why_outdated
 from mallam.readers import InputFile, find_files
+from mallam.rules import wanted_fingerprint
 
 from .crawl.archive import is_finished, stored_warcs
 
@@ -52,7 +53,8 @@ def fingerprint(config: RunConfig, name: str, warcs: dict[str, int] | None = Non
         inputs["its input"] = digest_of([[file.name, sum] for file, sum in zip(files, checksums, strict=True)])
         settings.pop("dataset", None)
         settings |= {"profile": "code"} if source.profile == "code" else {}  # then HTML is code, not a page
-    return Fingerprint(settings, inputs)
+    folder = documents_folder(config) / name
+    return wanted_fingerprint(config, "scrape", folder, Fingerprint(settings, inputs), source)
 
 
 def why_source_outdated(config: RunConfig, name: str, pruned_is_fine: bool = False) -> str | None:

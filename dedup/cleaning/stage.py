@@ -11,6 +11,7 @@ from mallam.lease import Lease
 from mallam.ledger import DOCUMENTS, SourceFolder, commit_sources, committed_sources, readable_sources
 from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
 from mallam.readers import find_files
+from mallam.rules import wanted_fingerprint
 
 from .functions import NamedFunction
 from .keep_list import check_keep_list
@@ -35,7 +36,10 @@ def why_outdated(config: RunConfig) -> str | None:
     if sources is None or sources.keys() != config.sources.keys():
         return "scrape has not finished"
     folder = config.data_dir / "clean"
-    reason = manifest.why_outdated(folder, DOCUMENTS, _stage_fingerprint(_fingerprints(config, sources)))
+    fingerprints = _fingerprints(config, sources)
+    reason = manifest.why_outdated(folder, DOCUMENTS, _stage_fingerprint(fingerprints))
+    for name, fingerprint in fingerprints.items():
+        reason = reason or manifest.why_outdated(folder / name, DOCUMENTS, fingerprint)
     if reason is None and _losses(config, _tallies(config, sources)):
         return "a source lost more than clean.max_loss"
     return reason
@@ -105,7 +109,8 @@ def _fingerprints(config: RunConfig, sources: Mapping[str, SourceFolder]) -> dic
             "clean": shared | {"profiles": {source.profile: limits}},
             "sources": {name: {"profile": source.profile, "languages": list(source.languages)}},
         }
-        fingerprints[name] = Fingerprint(settings, {f"the text of {name}": documents.digest, **own_files})
+        fingerprint = Fingerprint(settings, {f"the text of {name}": documents.digest, **own_files})
+        fingerprints[name] = wanted_fingerprint(config, "clean", config.data_dir / "clean" / name, fingerprint)
     return fingerprints
 
 

@@ -8,6 +8,7 @@ from mallam.config import RunConfig
 from mallam.files import digest_of
 from mallam.ledger import DOCUMENTS, SourceFolder, committed_sources, readable_sources
 from mallam.manifest import Fingerprint
+from mallam.rules import wanted_fingerprint
 
 
 def check(config: RunConfig) -> None:
@@ -18,7 +19,11 @@ def why_outdated(config: RunConfig) -> str | None:
     sources = committed_sources(config.data_dir / "clean")
     if sources is None:
         return "clean has not finished"
-    return manifest.why_outdated(config.data_dir / "dedup", DOCUMENTS, _whole_fingerprint(config, sources))
+    folder = config.data_dir / "dedup"
+    reason = manifest.why_outdated(folder, DOCUMENTS, _whole_fingerprint(config, sources))
+    for name, fingerprint in _source_fingerprints(config, sources).items():
+        reason = reason or manifest.why_outdated(folder / name, DOCUMENTS, fingerprint)
+    return reason
 
 
 def run(config: RunConfig) -> None:
@@ -44,7 +49,8 @@ def _source_fingerprints(config: RunConfig, sources: Mapping[str, SourceFolder])
     fingerprints, earlier = {}, ""
     for name, source in sources.items():
         inputs = {f"clean/{name}": source.digest, "the earlier sources": earlier}
-        fingerprints[name] = Fingerprint(_settings(config), inputs)
+        folder = config.data_dir / "dedup" / name
+        fingerprints[name] = wanted_fingerprint(config, "dedup", folder, Fingerprint(_settings(config), inputs))
         if config.dedup.scope == "all":
             earlier = digest_of(inputs)
     return fingerprints

@@ -8,7 +8,9 @@ import pytest
 
 import mallam
 from mallam import pipeline
-from mallam.ledger import committed_sources
+from mallam.ledger import DOCUMENTS, committed_sources
+from mallam.manifest import Fingerprint, Manifest
+from mallam.rules import wanted_fingerprint
 from mallam.sizing import Machine, first_run
 from tests.conftest import MALLAM
 from tests.small_run import write_run
@@ -50,6 +52,30 @@ def test_a_changed_setting_reruns_its_stage_and_none_before(copy, cli):
     assert [line.split()[0] for line in listed.splitlines()[1:]] == ["dedup", "pack"]
     assert "dedup.threshold changed from 0.95 to 0.7" in listed
     assert run(copy, "dedup.threshold=0.7", until="pack") == ["dedup", "pack"]
+
+
+@pytest.mark.parametrize(("command", "last"), [("dedup", "clean"), ("pack", "tokenizer"), ("train", "pack")])
+def test_a_stage_stops_when_an_earlier_one_is_out_of_date(copy, cli, command, last):
+    before = (copy.parent / "config.resolved.yaml").read_text()
+    error = cli(command, "-c", copy, "--set", "clean.redact=[email]", status=2).stderr
+    assert "depends on clean, which is out of date: clean.redact" in error and f"run --until {last}`" in error
+    assert (copy.parent / "config.resolved.yaml").read_text() == before and not (copy.parent / "train").exists()
+
+
+def test_a_stage_needs_no_sources_once_they_are_documents(copy, cli):
+    (copy.parent / "news.jsonl").unlink()
+    assert "up to date" in cli("pack", "-c", copy).stdout
+    assert "depends on dedup" in cli("pack", "-c", copy, "--set", "dedup.threshold=0.7", status=2).stderr
+
+
+def test_a_value_that_became_the_default_is_no_change(tmp_path):
+    (checkpoint := tmp_path / "train/checkpoints/step-1").mkdir(parents=True)
+    (checkpoint / "manifest.json").write_text("{}")
+    config = mallam.RunConfig(run_dir=tmp_path)
+    for threshold, kept in ((config.dedup.threshold, True), (0.5, False)):
+        stored = Fingerprint({"dedup": {"threshold": threshold}})
+        Manifest(DOCUMENTS, stored, {}).write(tmp_path / "dedup")
+        assert (wanted_fingerprint(config, "dedup", tmp_path / "dedup", Fingerprint({"dedup": {}})) == stored) == kept
 
 
 def test_pruned_stages_stay_up_to_date_and_come_back_when_needed(copy, cli):

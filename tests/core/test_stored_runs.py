@@ -5,6 +5,7 @@ step 8 by two workers. Its `expected.json` has what that release got on going on
 """
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -32,6 +33,19 @@ def test_it_opens_whole_and_up_to_date(folder):
         assert {name: tables.table(name).shape[0] for name in expected["rows"]} == expected["rows"]
     assert "Bits per byte" in write_report(config).read_text()
     assert generate(folder / "model", "Penduduk", max_tokens=5, temperature=0) == expected["sample"]
+
+
+def test_it_keeps_its_data_and_says_once_what_a_new_run_would_do(folder, cli):
+    first, second = (cli("run", "-c", folder / "run.yaml") for _ in range(2))
+    assert "A new run would also" in first.stdout and "redact personal data" in first.stdout
+    assert second.stdout.strip() == "Everything is up to date." and "up to date" in first.stdout
+
+
+def test_without_its_checkpoints_the_data_is_made_by_the_new_rules(folder, cli):
+    shutil.rmtree(folder / "train")
+    listed = cli("run", "-c", folder / "run.yaml", "--dry-run", "--until", "dedup").stdout.splitlines()[1:]
+    assert [line.split()[0] for line in listed] == ["scrape", "clean", "dedup"]
+    assert all("another release made it" in line for line in listed)
 
 
 def test_its_crawl_is_extracted_again_with_no_server(folder):

@@ -1,0 +1,87 @@
+"""Versions of the data stages' rules. A new run gets the newest; a run with checkpoints keeps the data that it has."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from .config import RunConfig
+from .console import say
+from .files import write_text
+from .manifest import MANIFEST, RULES, Fingerprint, read_manifest
+
+# Stage -> what each later version does differently, from version 2 on. A release that changes a stage's output for
+# the same settings, by a new rule or a new default, adds one entry.
+CHANGES: Mapping[str, tuple[str, ...]] = {
+    "scrape": ("read files and pages more faithfully, and obey sites that opt out of training",),
+    "clean": ("redact personal data, and drop low-quality text, spam and more boilerplate",),
+    "dedup": ("ignore case in every script when it compares documents",),
+    "pack": ("choose held-out documents in a way that cleaning cannot change",),
+}
+_FOLDERS = {"scrape": "documents", "clean": "clean", "dedup": "dedup", "pack": "shards"}
+
+
+def with_rules(stage: str, fingerprint: Fingerprint) -> Fingerprint:
+    """Adds the version of this release's rules to a stage's fingerprint."""
+    return replace(fingerprint, settings={**fingerprint.settings, RULES: 1 + len(CHANGES[stage])})
+
+
+def wanted_fingerprint(
+    config: RunConfig, stage: str, folder: Path, fingerprint: Fingerprint, section: BaseModel | None = None
+) -> Fingerprint:
+    """Returns the fingerprint that `folder` must have to be up to date in this run.
+
+    That is the stored one if the run has checkpoints and only the release has changed since. `section` is the part
+    of the config that the fingerprint's settings come from, if that is not the whole.
+    """
+    stored = read_manifest(folder) if has_checkpoints(config.run_dir) else None
+    if stored and stored.fingerprint.inputs == fingerprint.inputs:
+        old = {key: value for key, value in stored.fingerprint.settings.items() if key != RULES}
+        old = _without_new_defaults(old, fingerprint.settings, (section or config).model_dump(mode="json"))
+        if not fingerprint.changes_since(replace(fingerprint, settings=old)):
+            return stored.fingerprint
+    return with_rules(stage, fingerprint)
+
+
+def _without_new_defaults(old: Mapping[str, Any], new: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Fingerprints omit defaults, so a value that the user wrote leaves them when it becomes the default."""
+    kept = {}
+    for key, value in old.items():
+        if all(isinstance(each, Mapping) for each in (value, new.get(key), values.get(key))):
+            kept[key] = _without_new_defaults(value, new[key], values[key])
+        elif key in new or not _is_part_of(value, values.get(key)):
+            kept[key] = value
+    return kept
+
+
+def _is_part_of(part: Any, whole: Any) -> bool:
+    if isinstance(part, Mapping) and isinstance(whole, Mapping):
+        return all(_is_part_of(value, whole.get(key)) for key, value in part.items())
+    return bool(part == whole)
+
+
+def has_checkpoints(run_dir: Path) -> bool:
+    return any(run_dir.glob(f"train/checkpoints/*/{MANIFEST}"))
+
+
+def missed_changes(data_dir: Path) -> list[str]:
+    """What this release would do differently from the one that made the data."""
+    missed: list[str] = []
+    for stage, changes in CHANGES.items():
+        manifests = [read_manifest(path.parent) for path in data_dir.glob(f"{_FOLDERS[stage]}/*/{MANIFEST}")]
+        if versions := [manifest.fingerprint.settings.get(RULES, 1) for manifest in manifests if manifest]:
+            missed += changes[min(versions) - 1 :]
+    return missed
+
+
+def announce_missed_changes(config: RunConfig) -> None:
+    """Says once that a run in progress keeps data that an earlier release made."""
+    if not has_checkpoints(config.run_dir) or not (missed := missed_changes(config.data_dir)):
+        return
+    note = config.run_dir / "train" / "kept-data.txt"
+    text = f"This run keeps the data that an earlier release made for it. A new run would also {'; '.join(missed)}."
+    if not note.exists() or note.read_text() != text:
+        say(text)
+        write_text(note, text)
