@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         ("lang", pa.string()),
         ("messages", MESSAGES),
         ("meta", pa.string()),  # the input's other fields as a JSON object, so that all parts have one schema
+        ("quality", pa.float64()),  # from 0 to 1, once clean has scored the document
     ]
 )
 DROPPED_SCHEMA = SCHEMA.append(pa.field("reason", pa.string())).append(pa.field("detail", pa.string()))
@@ -138,4 +139,8 @@ def read_part(path: Path, entry: FileEntry, columns: Sequence[str] | None = None
         raise UserError(f"{path} is missing. {remedy}") from None
     if xxhash.xxh3_128_hexdigest(content) != entry.checksum:
         raise UserError(f"{path} is damaged: its checksum is wrong. Delete it, and {remedy}")
-    return pq.ParquetFile(pa.BufferReader(content)).read(columns=columns, use_threads=False)
+    table = pq.ParquetFile(pa.BufferReader(content)).read(columns=columns, use_threads=False)
+    if "quality" in (columns or SCHEMA.names) and "quality" not in table.column_names:  # a part of release 0.1.0
+        place = (columns or SCHEMA.names).index("quality")
+        table = table.add_column(place, SCHEMA.field("quality"), pa.nulls(len(table), pa.float64()))
+    return table

@@ -20,7 +20,7 @@ from .errors import UserError
 from .files import atomic_file, remove_partials
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet", ".ndjson", ".ndjson.gz", ".ndjson.zst")
-_OPTIONAL = ("url", "lang", "messages")
+_OPTIONAL = ("url", "lang", "messages", "quality")
 
 
 def _suffix(out: Path) -> str:

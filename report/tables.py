@@ -63,7 +63,9 @@ def _add_documents(connection: Connection, data_dir: Path) -> None:
 def _view(connection: Connection, name: str, paths: Iterable[Path], schema: pa.Schema) -> None:
     """Only committed files are named, so a stage at work is never half seen."""
     if files := [glob.escape(str(path)) for path in paths if path.exists()]:
-        connection.read_parquet(files, hive_partitioning=False).create_view(name)
+        parts = connection.read_parquet(files, hive_partitioning=False, union_by_name=True)
+        # Parts of release 0.1.0 have no `quality`.
+        (parts if "quality" in parts.columns else parts.project("*, NULL::DOUBLE AS quality")).create_view(name)
     else:
         connection.register(name, schema.empty_table())
 

@@ -44,8 +44,9 @@ class TableBlock(Block):
 
     def _plain_columns(self, full: bool) -> dict[str, str] | None:
         """Each column's name in the table, if no row needs Python's attention."""
-        if self.table.column_names == SCHEMA.names and not self.options.text_field:  # a part of our own
-            return {name: name for name in SCHEMA.names}
+        is_own_part = self.table.column_names in (SCHEMA.names, SCHEMA.names[:-1])  # 0.1.0 wrote no `quality`
+        if is_own_part and not self.options.text_field:
+            return {name: name for name in self.table.column_names}
         try:
             found = field_names(tuple(self.table.column_names), self.options.text_field)
         except BadRow:
