@@ -1,10 +1,11 @@
 """What the user sees: results on stdout; warnings and progress on stderr. Scraped text stays text."""
 
+import contextlib
+import os
 import re
 import sys
 import time
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,6 +25,20 @@ def say(message: str = "") -> None:
 
 def warn(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def harmless_writes() -> Iterator[None]:
+    """Ignore a closed terminal or pipe, which must not end a run."""
+    try:
+        yield
+    except OSError:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python would fail on it again at exit, and change the exit status
+                with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def human_bytes(count: float) -> str:
@@ -54,22 +69,18 @@ def _cell(value: object) -> str:
     return printable(str(value)).replace("\n", "\\n").replace("\t", " ")
 
 
-def _width(text: str) -> int:
-    visible = (letter for letter in text if unicodedata.category(letter) not in ("Mn", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in visible)
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints aligned columns; a column that holds numbers is set to the right."""
-    body = list(rows)
-    lines = [[_cell(value) for value in row] for row in [header, *body]]
+    from rich.console import Console
+    from rich.table import Table
+
+    body, grid = list(rows), Table.grid(padding=(0, 2))
     for column in range(len(header)):
-        width = max(_width(line[column]) for line in lines)
-        numeric = any(isinstance(row[column], int | float) for row in body)
-        for line in lines:
-            padding = " " * (width - _width(line[column]))
-            line[column] = padding + line[column] if numeric else line[column] + padding
-    say("\n".join("  ".join(line).rstrip() for line in lines))
+        grid.add_column(justify="right" if any(isinstance(row[column], int | float) for row in body) else "left")
+    for row in [header, *body]:
+        grid.add_row(*map(_cell, row))
+    plain = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False)  # no cell is wrapped or styled
+    say("\n".join("".join(part.text for part in line).rstrip() for line in plain.render_lines(grid, pad=False)))
 
 
 class Progress:

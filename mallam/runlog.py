@@ -1,6 +1,6 @@
 """The logs of a training run: JSON lines under `<run_dir>/train/`, written here and read here.
 
-metrics.jsonl, a row a step. A step's last row stands (`standing`).
+metrics.jsonl, a row a step. The last row for a step wins (`standing`).
     attempt, step (from 1), time (Unix, at its end), seconds, workers
     loss, grad_norm (null when not finite), lr, skipped (only when the update was not applied)
     tokens (this step's labelled tokens), total_tokens, tokens_per_s, mfu (or null), peak_memory_bytes
@@ -27,6 +27,7 @@ events.jsonl. Every row has `event`, `time` and `attempt`. An attempt is one gro
     damaged   checkpoint, reason
     failure   step, kind (evicted, killed, lost, stalled, crashed), rank, error
     resize    step, before, after
+    note      topic, message: a warning for the user
     alive     hours, cost: spent so far. Once a minute while the command runs
     exit      step, outcome (a key of EXIT_STATUS), message, hours, cost
 """
@@ -71,6 +72,43 @@ def log_event(run_dir: Path, event: str, attempt: int, **fields: Any) -> Row:
         file.flush()
         os.fsync(file.fileno())
     return row
+
+
+def sentence(event: Row) -> str | None:
+    """The event in words, for the console, notifications, status and the report. None for a routine one."""
+    step = event.get("step")
+    match event["event"]:
+        case "start":
+            origin = f"from {event['checkpoint']}" if event["checkpoint"] else "from the beginning"
+            return f"Training {origin} to step {event['steps']:,}: {event['workers']} x {event['device']}."
+        case "wait":
+            return f"Waiting for workers: there are {event['have']}, and train.workers needs {event['need']}."
+        case "change":
+            changes = ", ".join(f"{key} from {old} to {new}" for key, (old, new) in event["changes"].items())
+            return f"Changed after step {step:,}: {changes}."
+        case "heldout" if event["loss"] is not None:
+            return f"Step {step:,}: held-out loss {event['loss']:.4f}."
+        case "profile":
+            return f"The trace is train/{event['file']}. Open it in Perfetto."
+        case "note":
+            return str(event["message"])
+        case "skip":
+            return f"Step {step:,} was not finite, and was not applied."
+        case "rollback":
+            return f"Rolling back from step {step:,} to {event['to_step']:,}: {event['reason']}."
+        case "damaged":
+            return f"The checkpoint {event['checkpoint']} is damaged, and was set aside: {event['reason']}."
+        case "failure":
+            cause = str(event.get("error") or "").strip().rpartition("\n")[2][:500]
+            rank = "" if event.get("rank") is None else f" (rank {event['rank']})"
+            return f"After step {step:,}, {event['kind']}{rank}" + (f": {cause}" if cause else ".")
+        case "resize":
+            return f"Going from {event['before']} to {event['after']} workers after step {step:,}."
+        case "exit" if event["outcome"] == "done":
+            return f"Training is done, at step {step:,}."
+        case "exit":
+            return f"Training stopped after step {step:,}. {event['message']}"
+    return None
 
 
 class StepLog:

@@ -111,5 +111,5 @@ def _slow_network(rows: Sequence[Row], start: Row) -> Verdict | None:
     return Verdict(
         "communication",
         f"Communication is the bottleneck: every rank waits for it at least {share:.0%} of the time.",
-        "Raise train.micro_batch, check that NCCL uses RDMA, or set train.zero_stage: 2 if the weights fit.",
+        "Raise train.micro_batch, check that NCCL uses RDMA, or set train.zero_stage: 1 if the weights fit.",
     )

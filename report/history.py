@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mallam.runlog import Row, standing
+from mallam.runlog import Row, sentence, standing
 
 SHARES = ("useful", "replayed", "saving", "evaluating", "starting", "waiting")
 
@@ -19,32 +19,15 @@ class Incident:
 
 
 def incidents(events: Sequence[Row]) -> list[Incident]:
-    described = ((event, _describe(event)) for event in events)
-    return [Incident(event["time"], event.get("step"), *words) for event, words in described if words]
-
-
-def _describe(event: Row) -> tuple[str, str] | None:
-    match event["event"]:
-        case "failure":
-            rank = "" if event.get("rank") is None else f" (rank {event['rank']})"
-            cause = str(event.get("error") or "").strip().rpartition("\n")[2][:300]
-            kind = "eviction" if event["kind"] == "evicted" else "failure"
-            return kind, f"{event['kind']}{rank}" + (f": {cause}" if cause else "")
-        case "resize":
-            return "resize", f"from {event['before']} workers to {event['after']}"
-        case "rollback":
-            return "rollback", f"back to step {event['to_step']}: {event['reason']}"
-        case "skip":
-            return "skip", "the update was not finite, and was not applied"
-        case "damaged":
-            return "damaged", f"{event['checkpoint']} was set aside: {event['reason']}"
-        case "change":
-            return "change", "; ".join(f"{key} from {old} to {new}" for key, (old, new) in event["changes"].items())
-    return None
+    return [
+        Incident(e["time"], e.get("step"), "eviction" if e.get("kind") == "evicted" else e["event"], sentence(e) or "")
+        for e in events
+        if e["event"] in ("failure", "resize", "rollback", "skip", "damaged", "change")
+    ]
 
 
 def last_checkpoint(events: Sequence[Row]) -> Row | None:
-    """The newest save that no restart, rollback or damage has disowned."""
+    """The newest save that no restart, rollback or damage has made unusable."""
     saves: list[Row] = []
     for event in events:
         if event["event"] == "save":
@@ -95,7 +78,7 @@ def _held(event: Row, before: int) -> int:
 
 
 def time_shares(rows: Sequence[Row], events: Sequence[Row]) -> dict[str, Share]:
-    """The run's time by SHARES. The pause after a stop that was meant is not the run's time."""
+    """The run's time by SHARES. The pause after a deliberate stop does not count."""
     shares = dict.fromkeys(SHARES, Share())
     stands = {id(row) for row in standing(rows, events)}
     for row in rows:

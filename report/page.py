@@ -12,6 +12,7 @@ import jinja2
 from mallam import runlog
 from mallam.config import RunConfig
 from mallam.console import human_bytes, human_seconds, printable
+from mallam.errors import UserError
 from mallam.files import write_text
 from mallam.manifest import Format
 
@@ -19,12 +20,16 @@ from . import charts, history
 from .corpus import corpus
 from .state import current_verdict, status
 
+REPORT = "report.html"
 _MOST_INCIDENTS = 200
 _COMPARISON, _EVALUATION = Format("tokenizer comparison", 1), Format("evaluation", 1)
 
 
 def write_report(config: RunConfig, out: Path | None = None) -> Path:
     """Writes the run's report, by default to report.html in its folder, and returns the path."""
+    out = Path(out or config.run_dir / REPORT)
+    if out.exists() and not _is_a_report(out):
+        raise UserError(f"{out} exists and is not a report of mallam's. Move it, or name another file with --out.")
     events = runlog.read_events(config.run_dir)
     values = {
         "name": config.run_dir.name,
@@ -36,9 +41,16 @@ def write_report(config: RunConfig, out: Path | None = None) -> Path:
         "cluster": _cluster(config, events),
         "evaluation": _stored(config.run_dir / "eval" / "results.json", _EVALUATION),
     }
-    out = out or config.run_dir / "report.html"
     write_text(out, _templates().get_template("report.html").render(values))
     return out
+
+
+def _is_a_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(4096)
+    return not head or (head.lstrip().startswith(b"<!doctype html>") and b": a mallam run</title>" in head)
 
 
 def _stored(path: Path, format: Format) -> Any:

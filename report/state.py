@@ -102,8 +102,7 @@ def print_status(state: dict[str, Any]) -> None:
         if text:
             say(f"{label:<11} {text}")
     for incident in training["incidents"][-_INCIDENTS_PRINTED:]:
-        step = "" if incident["step"] is None else f"step {incident['step']:,}, "
-        say(f"{'':<11} {_ago(incident['time'])}, {step}{incident['kind']}: {incident['text']}")
+        say(f"{'':<11} {_ago(incident['time'])}: {incident['text']}")
 
 
 def _ago(moment: float) -> str:
@@ -114,7 +113,7 @@ def _training_lines(run: dict[str, Any]) -> dict[str, str]:
     def phrases(**forms: str) -> str:
         return ", ".join(form.format(run[key]) for key, form in forms.items() if run[key] is not None)
 
-    died = "It ended without a word. The same command resumes it." if run["state"] == "died" else ""
+    died = "It ended without logging why. The same command resumes it." if run["state"] == "died" else ""
     left = run["seconds_left"] and f"; {human_seconds(run['seconds_left'])} left"
     saved, verdict = run["checkpoint"], run["verdict"]
     counts = Counter(incident["kind"] for incident in run["incidents"])

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from mallam import runlog
-from mallam.console import warn
+from mallam.console import harmless_writes, warn
 from mallam.errors import UserError
 from mallam.lease import Lease, LeaseLost
 
@@ -26,7 +26,7 @@ from .messages import Ending, Job, Task
 from .overseer import Overseer, overseeing
 from .rank import result_of_error
 from .supervisor import raise_if_hopeless
-from .terminal import harmless_writes, heeds_hangups
+from .terminal import heeds_hangups
 from .vitals import Vitals
 
 if TYPE_CHECKING:

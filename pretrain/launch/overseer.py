@@ -13,13 +13,13 @@ from mallam.config import RunConfig
 from mallam.errors import RunError, UserError
 from mallam.lease import Lease, LeaseLost
 
+from ..announcer import Announcer
 from ..checkpoints import read_lineage
 from ..outcomes import HeadLost, Paused
 from ..planning.cost import Attempt, Spending, cap_reached, spending
 from ..recovery.stalls import Pulse
-from .announcer import Announcer
+from ..wandb_mirror import tracking
 from .terminal import heeds_hangups
-from .tracker import tracking
 
 STOP_FILE = "stop"
 _LOOK_S = 0.25
@@ -52,7 +52,7 @@ class Overseer:
         """Called often; it acts four times a second."""
         if pulse and pulse.phase not in ("starting", "loading"):
             self.step = pulse.step
-            self._announcer.show_progress(pulse)
+            self._announcer.show_progress(pulse.step, pulse.loss)
         if time.monotonic() - self._looked < _LOOK_S:
             return
         self._looked = time.monotonic()

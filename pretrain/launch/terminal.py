@@ -1,9 +1,7 @@
 """A run outlasts its terminal for long enough to save."""
 
 import contextlib
-import os
 import signal
-import sys
 from collections.abc import Iterator
 
 
@@ -20,17 +18,3 @@ def hangups_held_back() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
-def harmless_writes() -> Iterator[None]:
-    """A dead terminal or pipe loses the words and nothing else."""
-    try:
-        yield
-    except OSError:
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:  # Python would fail on it again at exit, and change the exit status
-                with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-                    os.dup2(nowhere.fileno(), stream.fileno())

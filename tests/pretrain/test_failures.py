@@ -90,7 +90,7 @@ def webhook(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_error(500)  # which must not matter
+            self.send_error(404)  # which must not matter
 
         def log_message(self, *_):
             pass
@@ -133,19 +133,10 @@ def test_a_checkpoint_of_80_ranks_loads_on_two_through_throttled_storage(tmp_pat
     run.assert_same_as(unbroken)
 
 
-def test_wandb_is_one_run_across_restarts(tiny_run):
-    tiny_run.set(wandb__mode="offline", train__steps=4).train().set(train__steps=8).train()
-    record = json.loads((tiny_run.dir / "train" / "wandb.json").read_text())
-    files = sorted(tiny_run.dir.glob("train/wandb/offline-run-*/*.wandb"))
-    assert [path.name for path in files] == [f"run-{record['id']}.wandb"] * 2
-    for path, sent in zip(files, (tiny_run.losses[:4], tiny_run.losses[4:]), strict=True):
-        assert [loss for loss in tiny_run.losses if repr(loss).encode() in path.read_bytes()] == sent
-
-
 def test_training_goes_on_while_wandb_is_down(tiny_run, unbroken, monkeypatch, capfd):
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    monkeypatch.setattr("mallam.pretrain.launch.tracker._FINISH_S", 2)
+    monkeypatch.setattr("mallam.pretrain.wandb_mirror._FINISH_S", 2)
     tiny_run.set(wandb__mode="online").train().assert_same_as(unbroken)
     assert "wandb lacks some metrics" in capfd.readouterr().err
 

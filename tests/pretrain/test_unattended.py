@@ -11,8 +11,9 @@ import pytest
 
 from mallam import runlog
 from mallam.lease import Fence, Lease, LeaseLost
+from mallam.pretrain import announcer
 from mallam.pretrain.checkpoints import is_rolling_back
-from mallam.pretrain.launch import announcer, overseer
+from mallam.pretrain.launch import overseer
 from mallam.pretrain.launch.terminal import hangups_held_back
 
 from .tiny import Run
@@ -74,7 +75,7 @@ def test_a_dead_pipe_changes_neither_the_run_nor_its_exit_status(run):
 import sys
 from mallam import runlog
 from mallam.config import load_config
-from mallam.pretrain.launch.announcer import Announcer
+from mallam.pretrain.announcer import Announcer
 config = load_config(sys.argv[1])
 with Announcer(config):
     runlog.log_event(config.run_dir, "skip", 1, step=1)
@@ -90,7 +91,7 @@ sys.exit(75)
 def test_every_fifth_failure_since_a_save_is_posted(run, monkeypatch, capsys):
     posted = []
     monkeypatch.setenv(run.config.train.webhook_env, "unused")
-    monkeypatch.setattr(announcer, "_post", lambda _, body: posted.append(body["step"]))
+    monkeypatch.setattr("mallam.notify._deliver", lambda _, body: posted.append(body["step"]))
     with announcer.Announcer(run.config):
         for step in range(1, 16):
             runlog.log_event(run.dir, "failure", 1, step=step, kind="killed", rank=0, error="Rank 0 was killed.")

@@ -113,3 +113,13 @@ def test_a_live_log_s_torn_last_line_is_no_error(tmp_path, cli):
     assert json.loads(counts.stdout) == {"n": 231, "s": 230}
     cli("report", "-c", config)
     assert 'class="mark eviction"' in (tmp_path / "report.html").read_text()
+
+
+def test_the_report_replaces_no_file_but_a_report(tmp_path, cli):
+    (config := tmp_path / "run.yaml").write_text("run_dir: .")
+    (page := tmp_path / "report.html").write_text("<!doctype html><title>Mine</title>")
+    for flags in (["--out", config], ["--out", tmp_path], []):
+        assert "is not a report" in cli("report", "-c", config, *flags, status=2).stderr
+    assert config.read_text() == "run_dir: ." and "Mine" in page.read_text()
+    for _ in range(2):
+        cli("report", "-c", config, "--out", tmp_path / "other.html")

@@ -1,10 +1,12 @@
-"""The mirror of the logs in wandb. It is a process of its own, so no outage or crash there reaches training."""
+"""Copies the logs to wandb from a separate process, so no outage or crash there reaches training."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
 import select
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -62,13 +64,15 @@ def _ended(wait_s: float) -> bool:
 
 
 def _mirror(folder: Path, options: dict[str, Any]) -> None:
-    """One wandb run for good, plotted against our own `step`: wandb's own step cannot go back."""
+    """One wandb run across restarts. wandb's own step cannot go back, so it counts rows, and plots use `step`."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
-    path = folder / "wandb.json"
-    record: dict[str, Any] = read_json(path) if path.exists() else {"id": secrets.token_hex(6), "sent": {}}
-    write_json(path, record)
+    record = folder / "wandb.json"
+    if not record.exists():
+        write_json(record, {"id": secrets.token_hex(6)})
+    run_id = read_json(record)["id"]
+    earlier = list(folder.glob(f"wandb/offline-run-*-{run_id}"))
     settings = wandb.Settings(
         console="off",
         silent=True,
@@ -77,22 +81,23 @@ def _mirror(folder: Path, options: dict[str, Any]) -> None:
         x_disable_meta=True,
         x_save_requirements=False,
     )
-    resume = "allow" if options["mode"] == "online" else None
-    run = wandb.init(id=record["id"], resume=resume, dir=folder, settings=settings, **options)
+    run = wandb.init(id=run_id, resume="allow", dir=folder, settings=settings, **options)
     run.define_metric("*", step_metric="step")
-    # After a kill, a run that is online knows better than our record how much it has.
-    sent = {name: max(record["sent"].get(name, 0), run.summary.get(f"_{name}", 0)) for name in ("metrics", "events")}
-    followers = {name: runlog.Follower(folder / f"{name}.jsonl", offset) for name, offset in sent.items()}
+    # Online, the server says how many rows it has. Offline that is none, so each start writes the whole history.
+    held, numbers = run.step, itertools.count()
+    followers = [runlog.Follower(folder / name) for name in (runlog.EVENTS, runlog.METRICS)]
     ended = False
     while not ended:
         ended = _ended(_LOOK_S)
-        for name, follower in followers.items():
-            if rows := follower.news():
-                for values in filter(None, map(mirrored, rows)):
-                    run.log(values)
-                run.summary[f"_{name}"] = sent[name] = follower.offset
+        rows = sorted((row for follower in followers for row in follower.news()), key=lambda row: row["time"])
+        for values in filter(None, map(mirrored, rows)):
+            if (number := next(numbers)) >= held:
+                run.log(values, step=number, commit=True)
+    current = Path(run.dir).parent.name
     run.finish()
-    write_json(path, record | {"sent": sent})
+    for superseded in earlier:
+        if superseded.name != current:
+            shutil.rmtree(superseded, ignore_errors=True)
 
 
 def mirrored(row: runlog.Row) -> dict[str, Any] | None:
