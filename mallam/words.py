@@ -1,6 +1,6 @@
 """Words and hashes of word n-grams, in every script.
 
-A word is a lower-cased run of letters, marks and digits. In scripts written without spaces (Han, kana,
+A word is a case-folded run of letters, marks and digits. In scripts written without spaces (Han, kana,
 Thai, Lao, Khmer, Myanmar) each character is a word.
 
 numba's cache notices a change only in a kernel's own file, so kernels elsewhere must not call the ones
@@ -8,6 +8,7 @@ here: they take the arrays that these functions return.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +23,11 @@ from .kernels import UNCOUNTED
 _IN_WORD = r"[[\p{L}\p{M}\p{N}]--\p{Variation_Selector}]"
 _UNSPACED = rf"[{_IN_WORD}&&[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}\p{{Yi}}\p{{Line_Break=SA}}ー]]"
 _WORD = regex.compile(rf"(?V1){_UNSPACED}|[{_IN_WORD}--{_UNSPACED}]+")
+_TAG = regex.compile(r"</?\w+\s*/?>")
 
 _CODE_POINTS = 0x40000  # No letter, mark or digit lies beyond plane 3.
 _LETTER, _ALONE = np.uint64(1), np.uint64(2)  # The low bits of a character's code.
+_FLAGS, _SPELT_OUT = _LETTER | _ALONE, _ALONE  # Alone but no letter, which no other character is.
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -41,7 +44,7 @@ class Hashes(NamedTuple):
 
 def split_words(text: str) -> list[str]:
     """The words that `ngram_hashes` sees. For one text at a time: it is a hundred times slower."""
-    return ["".join(map(_lower, word)) for word in _WORD.findall(text)]
+    return [folded for word in _WORD.findall(text) if (folded := "".join(map(_fold, word)))]
 
 
 def ngram_hashes(texts: Texts, n: int, *, keep_short: bool = False) -> Hashes:
@@ -67,19 +70,29 @@ def eights_of(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
 class PhraseIndex:
     """Finds phrases, such as a benchmark's questions, in documents.
 
-    A phrase occurs in a document that shares `n` words in a row with it, or holds all of a shorter one.
-    A phrase of fewer than `min_words` words would occur by chance, and is not looked for.
+    A phrase occurs in a document that shares `n` words in a row with it, or holds all of a shorter one. One of fewer
+    than `min_words` words would occur by chance, and is not `searched`. Where a character counts as a word, more must
+    match. A phrase with markup is sought as it is written, and as a page would show it.
     """
 
-    def __init__(self, phrases: Texts, n: int = 13, min_words: int = 1) -> None:
-        lengths = np.minimum(np.diff(ngram_hashes(phrases, 1).offsets), n)
-        self.searched: NDArray[np.bool_] = lengths >= max(1, min(min_words, n))
-        self._lengths = np.unique(lengths[self.searched]).tolist()
-        grams = ngram_hashes(phrases, n, keep_short=True)
-        owners = np.repeat(np.arange(len(lengths)), np.diff(grams.offsets))
-        wanted = self.searched[owners]
-        order = np.argsort(grams.values[wanted])
-        self._hashes, self._owners = grams.values[wanted][order], owners[wanted][order]
+    def __init__(self, phrases: Sequence[str], n: int = 13, min_words: int = 5) -> None:
+        forms = [(at, form) for at, text in enumerate(phrases) for form in dict.fromkeys((text, _TAG.sub(" ", text)))]
+        scales = [_characters_per_word(form) for _, form in forms]
+        self.searched: NDArray[np.bool_] = np.zeros(len(phrases), np.bool_)
+        self._lengths: set[int] = set()
+        hashes, owners = [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
+        for scale in set(scales):
+            numbers, texts = zip(*(form for form, own in zip(forms, scales, strict=True) if own == scale), strict=True)
+            lengths = np.minimum(np.diff(ngram_hashes(texts, 1).offsets), n * scale)
+            wanted = lengths >= max(1, min(min_words, n) * scale)
+            self.searched[np.array(numbers)[wanted]] = True
+            self._lengths.update(lengths[wanted].tolist())
+            grams = ngram_hashes(texts, n * scale, keep_short=True)
+            counts = np.diff(grams.offsets)
+            hashes.append(grams.values[np.repeat(wanted, counts)])
+            owners.append(np.repeat(numbers, counts * wanted))
+        order = np.argsort(np.concatenate(hashes))
+        self._hashes, self._owners = np.concatenate(hashes)[order], np.concatenate(owners)[order]
         self._sieve = np.zeros(1 << (32 * len(order)).bit_length(), np.bool_)
         self._sieve[self._hashes & np.uint64(len(self._sieve) - 1)] = True
 
@@ -98,25 +111,43 @@ class PhraseIndex:
         return np.column_stack([documents, self._owners[entries]])
 
 
-def _lower(character: str) -> str:
-    """One character for one, wherever it stands in a word: İ is i, and a final ς is σ."""
-    return "σ" if character == "ς" else character.lower()[0]
+def _characters_per_word(text: str) -> int:
+    """Roughly, in the script of most of the text's words: 1 where spaces part them, 2 in Han and 4 in Thai."""
+    if text.isascii() or 2 * len(unspaced := regex.findall(rf"(?V1){_UNSPACED}", text)) <= len(_WORD.findall(text)):
+        return 1
+    return 4 if regex.match(r"\p{Line_Break=SA}", unspaced[len(unspaced) // 2]) else 2
+
+
+def _fold(character: str) -> str:
+    """Unicode's case folding, by which ß is ss. The four Turkish i's are one, since I may stand for either."""
+    return character.casefold().replace("ı", "i").replace("\u0307", "")
 
 
 @functools.cache
 def _codes() -> NDArray[np.uint64]:
-    """For each code point: 0 if it parts words, else a hash of its lower case above the two flags."""
+    """For each code point: 0 if it parts words, else a hash of its folded form above the two flags.
+
+    One that does not fold to one character has _SPELT_OUT for flags, below the place at the table's end where the
+    codes of its folded form stand, followed by a 0.
+    """
     points = np.arange(_CODE_POINTS, dtype="<u4")
     points[0xD800:0xE000] = 0
     characters = points.tobytes().decode("utf-32-le")
-    for cased in regex.findall(r"[\p{Changes_When_Lowercased}ς]", characters):
-        points[ord(cased)] = ord(_lower(cased))
+    cased = regex.findall(r"[\p{Changes_When_Casemapped}\p{Changes_When_Casefolded}\u0307]", characters)
+    folds = {ord(character): _fold(character) for character in cased}
+    for point, folded in folds.items():
+        points[point] = ord(folded) if len(folded) == 1 else point
     flags = np.zeros(_CODE_POINTS, np.uint64)
     for pattern, flag in ((_IN_WORD, _LETTER), (_UNSPACED, _ALONE)):
         for run in regex.finditer(rf"(?V1){pattern}+", characters):
             flags[run.start() : run.end()] |= flag
     codes: NDArray[np.uint64] = (_mix.py_func(points * _STEP) << np.uint64(2) | flags) * (flags & _LETTER)
-    return codes
+    spellings: list[int] = []
+    for point, folded in folds.items():
+        if len(folded) != 1:
+            codes[point] = (_CODE_POINTS + len(spellings)) << 2 | int(_SPELT_OUT)
+            spellings += [*(codes.item(ord(letter)) for letter in folded), 0]
+    return np.concatenate([codes, np.array(spellings, np.uint64)])
 
 
 @njit(inline="always")
@@ -174,7 +205,12 @@ def _hash_words(
         if data[at] >= 0x80:
             point, length = _decode(data, at, end)
             at += length
-            if codes[point] & _ALONE:
+            if codes[point] & _FLAGS == _SPELT_OUT:
+                place = codes[point] >> np.uint64(2)
+                while codes[place]:
+                    word, inside, count = _take(codes[place], word, inside, out, count)
+                    place += np.uint64(1)
+            elif codes[point] & _ALONE:
                 word, inside, count = _take(np.uint64(0), word, inside, out, count)
                 out[count] = codes[point]
                 count += np.uint64(1)

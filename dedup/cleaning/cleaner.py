@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from mallam.config.data import CleanConfig, Profile
 from mallam.documents import DROPPED_SCHEMA, SCHEMA, with_column
 from mallam.language_codes import CODE, UNKNOWN
+from mallam.redaction import Redactor
 
 from . import quality
 from .boilerplate import merged, repeated_lines, sample_pages, without_boilerplate
@@ -24,7 +26,6 @@ from .functions import NamedFunction
 from .languages import Guess, Identifier
 from .measuring import Measures, measure
 from .notices import Notices
-from .redaction import Redactor
 from .repairs import repair
 from .tally import Tally
 from .transforms import Function, apply_function
@@ -85,7 +86,7 @@ class Cleaner:
 
     def suits_threads(self, input_bytes: int) -> bool:
         """Threads start at once but share the Python part of the work, and a user's code may not expect them."""
-        return input_bytes < _SMALL_INPUT_BYTES and not self.functions and not self.settings.redact
+        return input_bytes < _SMALL_INPUT_BYTES and not self.functions
 
     def sample(self, documents: pa.Table) -> Sample:
         return merged(map(sample_pages, slices(documents) if self.removes_boilerplate else ()))
@@ -111,8 +112,10 @@ class Cleaner:
         draft.drop(self._findings(draft, measures, guesses, notices))
         for function in self.functions:
             apply_function(draft, *_named(function))
-        self._redact(draft)
-        return Cleaned(draft.table.filter(draft.kept), self._dropped(documents, draft), draft.tally(measures.script))
+        redactions = self._redact(draft)
+        tally = draft.tally(measures.script)
+        tally.redactions = dict(redactions)
+        return Cleaned(draft.table.filter(draft.kept), self._dropped(documents, draft), tally)
 
     def _carry_own_texts(self, documents: pa.Table, draft: Draft) -> None:
         """A chat's text is made of its messages. Another that it came with moves to its other fields."""
@@ -165,9 +168,18 @@ class Cleaner:
         if self.questions:
             yield from self.questions.find(draft.texts)
 
-    def _redact(self, draft: Draft) -> None:
-        if self.settings.redact:
-            draft.rewrite(dict.fromkeys(np.flatnonzero(draft.kept).tolist(), Redactor(self.settings)))
+    def _redact(self, draft: Draft) -> Counter[str]:
+        redactor, counts = Redactor(self.settings), Counter[str]()
+
+        def redact(text: str) -> tuple[str, list[str]]:
+            text, found = redactor(text, self.profile == "code")
+            counts.update(found)
+            return text, [f"redact_{name}" for name in found]
+
+        if self.settings.redacted:
+            suspects = pc.match_substring_regex(draft.texts, redactor.suspect).to_numpy(zero_copy_only=False)
+            draft.rewrite(dict.fromkeys(np.flatnonzero(draft.kept & suspects).tolist(), redact))
+        return counts
 
     def _dropped(self, documents: pa.Table, draft: Draft) -> pa.Table:
         if not draft.verdicts:

@@ -22,7 +22,8 @@ def clean(
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="Rules or repairs to turn off.", metavar="RULES")] = None,
     redact: Annotated[
-        list[str] | None, typer.Option(help="Replace these by placeholders: email,phone,mykad.", metavar="KINDS")
+        list[str] | None,
+        typer.Option(help="Replace only these (by default email,phone,mykad), or none.", metavar="KINDS"),
     ] = None,
     benchmark: Annotated[
         list[str] | None, typer.Option(help="Drop documents that hold this file's questions.", metavar="FILE")
@@ -47,6 +48,8 @@ def clean(
     settings = options.given(
         skip=_split(skip), redact=_split(redact), benchmarks=benchmark, functions=function, max_loss=max_loss
     )
+    if redact == ["none"]:
+        settings["redact"] = []
     of_source = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     of_source |= options.given(profile=profile, languages=_split(language))
     if options.stands_alone(files, out, config, set_):

@@ -15,7 +15,7 @@ from mallam.readers.streams import BadRow
 from mallam.readers.whole_files import FileBlock
 from mallam.words import PhraseIndex
 
-from .measuring import CHARACTERS_PER_WORD, SCRIPTS, measure
+from .measuring import measure
 from .repairs import repair
 
 _USUAL_FIELDS = ("question", "soalan", "prompt", "query", "problem", "text", "teks", "sentence", "input", "instruction")
@@ -26,32 +26,19 @@ _MIN_WORDS = 5
 class Questions:
     def __init__(self, benchmarks: Sequence[Benchmark], words: int) -> None:
         self._places: list[str] = []
-        self._indexes: list[tuple[PhraseIndex, list[int]]] = []
         owners, texts = [], []
         for number, benchmark in enumerate(benchmarks):
             for place, text in _questions(benchmark):
                 owners.append(number)
                 self._places.append(place)
                 texts.append(text)
-        searched = self._index(_as_cleaned(texts), words)
+        self._index = PhraseIndex(_as_cleaned(texts), words, _MIN_WORDS)
         for number, benchmark in enumerate(benchmarks):
-            _report(benchmark, searched[np.array(owners, int) == number].tolist())
-
-    def _index(self, texts: list[str], words: int) -> Any:
-        """Where a character counts as a word, more of them must match. Returns which texts are long enough."""
-        scales = np.array([CHARACTERS_PER_WORD.get(script, 1) for script in SCRIPTS])[measure(texts).script]
-        searched = np.zeros(len(texts), bool)
-        for scale in np.unique(scales).tolist():
-            numbers = np.flatnonzero(scales == scale).tolist()
-            index = PhraseIndex([texts[number] for number in numbers], words * scale, _MIN_WORDS * scale)
-            searched[numbers] = index.searched
-            self._indexes.append((index, numbers))
-        return searched
+            _report(benchmark, self._index.searched[np.array(owners, int) == number].tolist())
 
     def find(self, texts: pa.Array) -> Iterator[tuple[int, str, str]]:
-        for index, numbers in self._indexes:
-            for row, question in index.find(texts).tolist():
-                yield row, "benchmark", f"holds the question of {self._places[numbers[question]]}"
+        for row, question in self._index.find(texts).tolist():
+            yield row, "benchmark", f"holds the question of {self._places[question]}"
 
 
 def _as_cleaned(texts: list[str]) -> list[str]:

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Collection
 
+import regex
+
 from .measuring import CONTROL_CHARACTERS, CONTROLS, ENCODING, LINE_BREAKS, MAX_LINE_BREAKS, NFC
 
 _FLAGS = {"encoding": ENCODING, "controls": CONTROLS, "nfc": NFC, "line_breaks": LINE_BREAKS}
@@ -11,6 +13,7 @@ _CONTROLS = re.compile(CONTROL_CHARACTERS)
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _LINE_BREAKS = re.compile("[\r\n]" * (MAX_LINE_BREAKS + 1) + "+")
 _TWO_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]{2}|[\x80-\x9f]")
+_UTF8_BY_CHANCE = regex.compile(r"((?<=[\p{Lu}“‘«„])[Â-ß][”’»›“…–—®™ \xa0]|(?<=\p{Ll})[à-ï][”’»…–—\xa0]{2})")
 
 
 def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, list[str]]:
@@ -26,9 +29,21 @@ def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, 
 
 def _mend_encoding(text: str) -> str:
     """Line by line, since a page often mixes sound and misread parts."""
+    return "\n".join(_fix_line(line) if _TWO_BEYOND_ASCII.search(line) else line for line in text.split("\n"))
+
+
+def _fix_line(line: str) -> str:
+    """Capitals that are UTF-8 by chance, as in “XÃ”, change only if the whole line was misread."""
     from ftfy import fix_encoding
 
-    return "\n".join(fix_encoding(line) if _TWO_BEYOND_ASCII.search(line) else line for line in text.split("\n"))
+    pieces = _UTF8_BY_CHANCE.split(line)
+    fixed = "".join(piece if index % 2 else fix_encoding(piece) for index, piece in enumerate(pieces))
+    if fixed == line:
+        return line
+    try:  # one layer at a time, since ftfy would go on into the sound text beneath
+        return _fix_line(line.encode("sloppy-windows-1252").decode())
+    except UnicodeError:
+        return fixed
 
 
 def _remove_controls(text: str) -> str:

@@ -22,17 +22,20 @@ class Tally:
     """The kept documents that each repair or rule altered, and the bytes by which they shrank."""
     languages: dict[str, int] = field(default_factory=dict)
     """Of the kept documents."""
+    redactions: dict[str, int] = field(default_factory=dict)
+    """The replacements of each kind in the kept documents."""
 
     @classmethod
     def total(cls, tallies: Iterable[Self]) -> Self:
-        total, languages = cls(), Counter[str]()
+        total, languages, redactions = cls(), Counter[str](), Counter[str]()
         for tally in tallies:
             languages.update(tally.languages)
+            redactions.update(tally.redactions)
             for summed, counts in ((total.outcomes, tally.outcomes), (total.changes, tally.changes)):
                 for script, rules in counts.items():
                     for rule, (documents, size) in rules.items():
                         add(summed, script, rule, documents, size)
-        total.languages = dict(sorted(languages.items()))
+        total.languages, total.redactions = dict(sorted(languages.items())), dict(sorted(redactions.items()))
         return total
 
     def to_json(self) -> dict[str, Any]:

@@ -20,18 +20,7 @@ QUALITY = (
     *("too_short", "too_long", "garbled", "symbols", "few_letters", "long_words", "long_lines"),
     *("repeated_lines", "repeated_phrases"),
 )
-
-# Only numbers that begin as phone numbers do: a bare run of digits may be a price, a date or an ISBN.
-_NUMBER_START, _NUMBER_END = r"(?<![0-9A-Za-z_+/=]|\d[.,-])", r"(?![0-9A-Za-z_]|[.,-]\d)"
-_GAP = r"[ \xa0.\-–]{0,3}"
-PATTERNS = {
-    "email": r"(?<![A-Za-z0-9._%+-])[A-Za-z0-9._%+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}",
-    "mykad": _NUMBER_START + r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])([- ]?)(?!00)\d\d\1\d{4}" + _NUMBER_END,
-    "phone": r"(?<![0-9A-Za-z_+=]|\d[.,-])(?!\d\d[.\-]\d\d[.\-]\d{4}\b)"
-    + rf"(?:(?:\(\+?6?0|\+?60{_GAP}\(?|\+6 0|0)(?:1\d|8[2-9]|[3-79])\)?{_GAP}\d{{3,4}}{_GAP}\d{{3,4}}"
-    + r"|\+[1-9](?:[ \-]?\(?\d\)?){8,13}|1[ \-]?[38]00[ \-]\d\d[ \-]?\d{4})"
-    + _NUMBER_END,
-}
+PERSONAL_DATA = ("email", "mykad", "phone")
 
 
 class Limits(Section):
@@ -159,8 +148,10 @@ class CleanConfig(Section):
     """Teaches a language: its code, and a file of its text in any input format. 100 kB is enough."""
     language_words: dict[Phrase, tuple[Phrase, ...]] = Field(default_factory=dict)
     """Teaches a language: its code, and a few dozen frequent words that its neighbours lack."""
-    redact: Several[str] = ()
-    """What to replace by a placeholder: `email`, `phone`, `mykad`, or a name from `patterns`."""
+    redact: Several[str] | None = None
+    """What to replace by a placeholder; by default `email`, `phone`, `mykad` and all `patterns`. `[]` is nothing."""
+    phone_countries: Several[str] = ()
+    """Countries besides Malaysia whose phone numbers are redacted in their local form too, such as `[ID, SG]`."""
     patterns: dict[RuleName, Phrase] = Field(default_factory=dict)
     """Regular expressions for `redact`, by name; a built-in name replaces that pattern."""
     benchmarks: Several[Benchmark] = ()
@@ -169,6 +160,16 @@ class CleanConfig(Section):
     """Words in a row that a document must share with a question; a shorter question must be there whole."""
     functions: Several[Annotated[str, BeforeValidator(_locate_function)]] = ()
     """Your own filters and transforms, each as `FILE.py:FUNCTION` or `MODULE:FUNCTION`, applied in order."""
+
+    @property
+    def redacted(self) -> tuple[str, ...]:
+        """The kinds of personal data that are replaced."""
+        return tuple(dict.fromkeys((*PERSONAL_DATA, *self.patterns))) if self.redact is None else self.redact
+
+    @property
+    def redaction(self) -> dict[str, Any]:
+        """The settings that decide what is redacted, for a fingerprint."""
+        return self.model_dump(mode="json", exclude_defaults=True, include={"redact", "phone_countries", "patterns"})
 
     @property
     def files(self) -> dict[str, Path]:
@@ -184,8 +185,8 @@ class CleanConfig(Section):
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         rules = {*REPAIRS, "boilerplate", *NOTICES, *self.notices, *QUALITY}
-        for key, known in (("skip", rules), ("redact", {*PATTERNS, *self.patterns})):
-            for name in getattr(self, key):
+        for key, known in (("skip", rules), ("redact", {*PERSONAL_DATA, *self.patterns})):
+            for name in getattr(self, key) or ():
                 if name not in known:
                     raise ValueError(f"`{key}` has the unknown name '{name}'. {nearest_hint(name, known)}")
         for name, phrases in self.notices.items():

@@ -55,7 +55,7 @@ def test_the_forum_profile_keeps_short_replies_and_quotes():
 def test_real_code_is_kept_whole_and_minified_code_is_not():
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py"))
     modules = [path.read_text().replace("\f", "") for path in paths]
-    assert cleaned(modules, profile="code").kept["text"].to_pylist() == modules
+    assert cleaned(modules, profile="code", redact=[]).kept["text"].to_pylist() == modules
     minified = ";".join(f"var a{number}=b({number})" for number in range(300))
     assert reasons([CODE, minified], profile="code") == {1: "long_lines"}
 

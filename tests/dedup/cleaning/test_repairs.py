@@ -42,6 +42,19 @@ def test_a_misread_line_is_mended_beside_sound_ones():
     assert texts(["Tuanku Ja\x92afar berangkat pulang"]) == ["Tuanku Ja’afar berangkat pulang"]
 
 
+@pytest.mark.parametrize(
+    "sound",
+    [
+        "Tấm biển ghi “ỦY BAN XÃ” được treo trước cổng từ sáng hôm qua.",
+        "Chữ “Â” và “ĐÃ” được viết hoa, NHÃ—đi rồi.",
+        "A “IRMÃ” chegou à ESTAÇÃO e disse «AMANHÃ» à IRMÃ\xa0MARIA.",
+        "Ela gritou “AMANHÃ” e saiu.",
+    ],
+)
+def test_sound_vietnamese_and_portuguese_stay_and_misread_ones_are_fixed(sound):
+    assert texts([sound, f"{sound} {misread('Dato’ Ali')}", misread(sound)]) == [sound, f"{sound} Dato’ Ali", sound]
+
+
 def test_controls_go_without_joining_pages():
     dirty = "\ufeffmu\xadka \x00surat\x07 satu\x0cmuka \x1b[31mdua\x1b[0m\x7f"
     assert texts([dirty]) == ["muka surat satu\nmuka dua"]

@@ -77,8 +77,24 @@ def test_phrases_are_found_whole_or_by_a_long_run():
         "Q: apakah IBU negara Malaysia",
         "x c d e f g",
         "a b c d",
+        "问马来西亚的首都吗",
         "问马来西亚的",
     ]
     assert index.find(documents).tolist() == [[1, 0], [1, 4], [2, 1], [4, 3]]
     assert index.searched.tolist() == [True, True, False, True, True]
+    assert PhraseIndex(["a <u>b</u> c d e"]).find(["a b c d e"]).tolist() == [[0, 0]]
     assert PhraseIndex([]).find(documents).tolist() == index.find([]).tolist() == []
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ("Işık ırmağın İstanbul için", "IŞIK IRMAĞIN İSTANBUL İÇİN", "Işık ırmağın İstanbul için".lower()),
+        ("die große Straße", "DIE GROSSE STRASSE", "DIE GROẞE STRAẞE"),
+        ("ﬁnal οδος", "FINAL ΟΔΟΣ"),
+    ],
+)
+def test_case_is_folded_as_in_turkish_and_german(forms):
+    hashes = ngram_hashes(forms, 1)
+    assert len({tuple(hashes.of(index)) for index in range(len(forms))}) == 1
+    assert len({tuple(split_words(form)) for form in forms}) == 1

@@ -1,0 +1,170 @@
+"""Replaces e-mail addresses, phone numbers and MyKad numbers by placeholders, in prose and in code."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import regex
+
+from .config.data import CleanConfig
+from .errors import UserError
+
+SUSPECT = r"@|[\[(]at[\])]|[0-9](?:[ \xa0.()‑–-]{0,3}[0-9]){7}"
+"""Every built-in pattern's match holds a match of this, which is quick to find. Valid for RE2 too."""
+
+_AT, _DOT = r"(?:@| ?[\[(]at[\])] ?)", r"(?:\.| ?[\[(]dot[\])] ?)"
+_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
+# A last label in mixed case is the next sentence's first word. git@host:path is a repository.
+_EMAIL = (
+    rf"(?<![A-Za-z0-9._%+-])(?!git@)[A-Za-z0-9][A-Za-z0-9._%+-]{{0,63}}{_AT}(?>(?:[A-Za-z0-9-]{{1,63}}{_DOT}){{1,8}}"
+    rf"(?:[a-z]{{2,24}}|(?:[A-Z]{{2,24}}|Com|My|Net|Org)(?![a-z])))(?<!\.(?i:{_FILE_TYPES}))"
+)
+
+_GAP, _DASH = r"[ \xa0.‑–-]{0,3}", "[‑–-]"
+# Not inside a longer number, nor after a currency or an ISBN's label.
+_START = r"(?=[0-9+(])(?<![0-9_]|[0-9][.,-]|(?:\bRM|\bRp|USD|[$£€]) ?|(?i:ISBN|ISSN)(?:-1[03])?\W{0,3})"
+_END = r"(?![0-9_]|[.,-][0-9]{1,6}\b)"
+# Digits without punctuation may touch a word, but are not part of a hash, a serial number or an address.
+_BARE_START = r"(?<![0-9][A-Za-z]+|\b(?!(?i:ic|kp|hp|wa|no|di))[A-Za-z]{1,2}|=|[A-Za-z]/|://\S*)"
+_BARE_END = r"(?![A-Za-z]+[0-9_])"
+
+_BIRTH_DATE = r"[0-9]{2}(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
+_MYKAD = (
+    rf"{_START}(?:{_BIRTH_DATE}(?: ?{_DASH} ?| )(?!00)[0-9]{{2}}(?: ?{_DASH} ?| )[0-9]{{4}}"
+    rf"|{_BARE_START}{_BIRTH_DATE}(?!00)[0-9]{{6}}{_BARE_END}){_END}"
+)
+
+_CUES = r"tel|telefon|telp|(?:tele)?phone|mobile|fax|faks|whatsapp|wasap|wa|h/?p|sms|hubungi|talian|call|hotline"
+_AREA = "(?:1[0-9]|8[2-9]|[3-79])"
+_TRUNK = rf"(?:\(?\+?6 ?0\)?{_GAP}(?:\(0\) ?)?\(?|\(?0)"
+_PHONES = (
+    # In a WhatsApp or tel: link.
+    r"(?<=(?:wa\.me/|wasap\.my/|[?&]phone=|tel:)(?:%2B)?)\+?[0-9]{8,15}|[0-9]{9,13}(?=\.wasap\.my)",
+    # With one dash, which is sure enough to allow a run of them and digits too many, as in a flattened table.
+    rf"(?:\+?6?0{_AREA}-(?:[0-9]{{6,8}}?(?=0{_AREA}-[0-9]{{6}})|[0-9]{{6,10}}))+{_END}",
+    # Malaysian, in groups.
+    rf"(?![0-9]{{9}}|[0-9]{{2}}[.-][0-9]{{2}}[.-][0-9]{{4}}\b|6[0-9]+\.){_TRUNK}"
+    rf"(?:{_AREA}\)?{_GAP}[0-9]{{3,4}}{_GAP}[0-9]{{3,4}}|8[2-9]\)?{_GAP}[0-9]{{2}} [0-9]{{4}}"
+    rf"|1[0-9]{{2}}[ -][0-9]{{3}}[ -][0-9]{{3,4}}|1[0-9]-[0-9]{{3}} [0-9]{{2}} [0-9]{{2}}){_END}",
+    # Malaysian, without punctuation.
+    rf"{_BARE_START}\+?6?0(?:1[0-9]{{8,9}}|3[0-9]{{8}}|[4-9][0-9]{{7}}){_BARE_END}{_END}",
+    # Toll-free.
+    rf"1[ -]?[378]00[ -](?:[0-9]{{2}}[ -]?[0-9]{{4,5}}|[0-9]{{3}}[ -][0-9]{{3}}){_END}",
+    # Any country's, after a plus or a word such as "Tel".
+    rf"\(?\+[1-9](?:[ -]?\(?[0-9]\)?){{8,13}}{_END}",
+    rf"(?<=\b(?i:{_CUES})\b[ .:]{{0,4}})(?![0-9]{{1,4}}[.-][0-9]{{1,2}}[.-][0-9]{{2,4}}\b)"
+    rf"(?![12][0-9]{{3}}\W+[12][0-9]{{3}}\b)\(?[0-9](?:\)?[ -]?[0-9]){{7,12}}{_END}",
+)
+# In this order, since part of an address or of a MyKad number can look like a phone number.
+_BUILT_IN = {"email": _EMAIL, "mykad": _MYKAD, "phone": rf"{_START}(?:{'|'.join(_PHONES)})"}
+
+_SUSPECT = re.compile(SUSPECT)
+_FENCED = re.compile(r"(?ms)(^ *```.*?^ *```)")
+_STRING_OR_COMMENT = re.compile(
+    r"""(?s)(\"\"\".*?\"\"\"|'''.*?'''|/\*.*?\*/|<!--.*?-->|"""
+    r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(?:#|//|-- )[^\n]*)"""
+)
+_NAMES_A_PERSON = re.compile(rf"(?i)(?<![a-z])(?:{_CUES}|contact|ic|nric|mykad|kp)(?![a-z])|phone")
+# Outside strings, `x@self.weight` is a product of matrices.
+_UNQUOTED_EMAIL = re.compile(r"[\w.+-]{1,64}@(?!self\.|example\.)[a-z0-9.-]+\.(?:com|org|net|edu|gov|my)\b(?![.(\[:])")
+
+
+class Redactor:
+    """Applies `clean.redact`. A faulty pattern or country raises `UserError` when it is built."""
+
+    def __init__(self, settings: CleanConfig) -> None:
+        names = settings.redacted
+        own = {name: compiled(f"clean.patterns.{name}", pattern) for name, pattern in settings.patterns.items()}
+        self._own = {name: pattern for name, pattern in own.items() if name in names}
+        self._built_in = {
+            name: regex.compile(_BUILT_IN[name]) for name in _BUILT_IN if name in names and name not in own
+        }
+        self._countries = _known_countries(settings.phone_countries) if "phone" in names else ()
+        self.suspect = SUSPECT if not self._own and not self._countries else ""
+        """A pattern that every text to be changed matches. It is empty if any text may change."""
+
+    def __call__(self, text: str, is_code: bool = False) -> tuple[str, Counter[str]]:
+        """Returns the redacted text, and the number of replacements of each kind."""
+        counts = Counter[str]()
+        if is_code:
+            text = self._code(text, counts)
+        else:
+            pieces = enumerate(_FENCED.split(text) if "```" in text else [text])
+            text = "".join((self._code if odd % 2 else self._prose)(piece, counts) for odd, piece in pieces)
+        for name, pattern in self._own.items():
+            text = pattern.sub(partial(_placeholder, name, counts, bool), text)
+        return text, counts
+
+    def _prose(self, text: str, counts: Counter[str], wanted: Callable[[str], bool] = bool) -> str:
+        if self._countries:
+            text = _without_numbers_of(self._countries, text, counts, wanted)
+        pieces, done = [], 0
+        while found := _SUSPECT.search(text, done):  # the patterns are slow, so they see only such lines
+            start, end = text.rfind("\n", done, found.start()) + 1, text.find("\n", found.end()) + 1 or len(text)
+            line = text[max(start, done) : end]
+            for name, pattern in self._built_in.items():
+                if name != "email" or "@" in line or "at]" in line or "at)" in line:
+                    line = pattern.sub(partial(_placeholder, name, counts, wanted), line)
+            pieces += [text[done:start], line]
+            done = end
+        return "".join(pieces) + text[done:]
+
+    def _code(self, code: str, counts: Counter[str]) -> str:
+        """Changes strings and comments. Bare digits may be a constant, unless their line names a person's number."""
+        pieces = _STRING_OR_COMMENT.split(code)
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                is_named = _NAMES_A_PERSON.search(pieces[index - 1].rpartition("\n")[2] + piece)
+                pieces[index] = self._prose(piece, counts, bool if is_named else lambda found: not found.isdigit())
+            elif "@" in piece and "email" in self._built_in:
+                # Brackets would change the syntax here.
+                pieces[index], replaced = _UNQUOTED_EMAIL.subn("email@example.com", piece)
+                counts.update(["email"] * replaced)
+        return "".join(pieces)
+
+
+def compiled(key: str, pattern: str, flags: int = 0) -> "regex.Pattern[str]":
+    """Compiles the user's regular expression, or raises `UserError` with the name of its key."""
+    try:
+        result = regex.compile(pattern, flags)
+    except regex.error as error:
+        raise UserError(f"{key} is not a regular expression: {error}. Correct it.") from None
+    if result.match(""):
+        raise UserError(f"{key} matches an empty text, and so everywhere. Correct it.")
+    return result
+
+
+def _placeholder(name: str, counts: Counter[str], wanted: Callable[[str], bool], found: "regex.Match[str]") -> str:
+    text: str = found[0]
+    if not wanted(text):
+        return text
+    counts[name] += 1
+    # A bracket that the match does not both open and close belongs to the sentence.
+    opening = "(" if text.startswith("(") and ")" not in text else ""
+    closing = ")" if text.endswith(")") and "(" not in text[1:] else ""
+    return f"{'(' if closing and text.startswith('(') else opening}[{name.upper()}]{closing}"
+
+
+def _known_countries(countries: Sequence[str]) -> list[str]:
+    if not countries:
+        return []
+    import phonenumbers
+
+    for country in countries:
+        if country.upper() not in phonenumbers.SUPPORTED_REGIONS:
+            raise UserError(f"clean.phone_countries has '{country}'. Use a two-letter country code, such as ID or KE.")
+    return [country.upper() for country in countries]
+
+
+def _without_numbers_of(
+    countries: Sequence[str], text: str, counts: Counter[str], wanted: Callable[[str], bool]
+) -> str:
+    import phonenumbers
+
+    for country in countries if re.search(r"\d(?:\W{0,3}\d){6}", text) else ():
+        for found in reversed(list(phonenumbers.PhoneNumberMatcher(text, country))):
+            if wanted(found.raw_string):
+                counts["phone"] += 1
+                text = f"{text[: found.start]}[PHONE]{text[found.end :]}"
+    return text
