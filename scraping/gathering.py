@@ -51,13 +51,13 @@ def _when_ready(
     if not to_crawl:
         yield from at_once
         return
-    from .crawl.client import LocalVisitor, RayVisitors
+    from .crawl.client import LocalFetcher, RayFetcher
     from .crawl.crawler import Crawler
 
     on_ray = config.executor.kind == "ray"
-    visitor = partial(RayVisitors, workers=config.executor.workers) if on_ray else LocalVisitor
+    fetcher = partial(RayFetcher, workers=config.executor.workers) if on_ray else LocalFetcher
     sources = {name: config.sources[name] for name in to_crawl}
-    with Crawler(sources, crawls_folder(config), config.crawl, refresh, visitor) as crawler:
+    with Crawler(sources, crawls_folder(config), config.crawl, refresh, fetcher) as crawler:
         yield from at_once
         yield from crawler.finished()
 

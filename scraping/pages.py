@@ -1,4 +1,4 @@
-"""What the crawler and the extractors share: a page, and the reason for leaving one out."""
+"""The types that the crawler and the extractors share: a page, and the reason for dropping one."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,12 +6,16 @@ from typing import Any
 
 
 class Skip(Exception):
-    """This page gives no text. The reason is counted in the ledger, and the detail stands beside the drop."""
+    """Raised to drop a page. The ledger counts the reason, and the detail is stored with the drop."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
         self.reason = reason
         self.detail = detail
+
+
+def opted_out(signal: str) -> Skip:
+    return Skip("ai_opt_out", f"it opts out of AI training ({signal}); with its owner's consent, set `permission`")
 
 
 PAGE_TYPES = {".html": "text/html", ".htm": "text/html", ".xhtml": "text/html", ".pdf": "application/pdf"}
@@ -29,6 +33,8 @@ class Page:
     content_type: str = ""
     url: str | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    opt_out: str | None = None
+    """The header or site-wide file that opts it out of AI training."""
 
     @property
     def media_type(self) -> str:

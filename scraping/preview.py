@@ -14,7 +14,7 @@ from mallam.ledger import Ledger
 from mallam.readers import InputFile
 
 from .crawl.archive import Request
-from .crawl.client import LocalVisitor, Visit
+from .crawl.client import Fetched, LocalFetcher
 from .crawl.politeness import PoliteFetcher
 from .crawl.scope import Scope
 from .crawl.urls import normalise
@@ -62,8 +62,8 @@ def _show_files(name: str, source: Source, files: list[InputFile]) -> None:
 
 def _show_page(url: str, source: Source, settings: CrawlConfig) -> None:
     scope = Scope(source)
-    visit = asyncio.run(_fetch(Request(normalise(url) or url), scope, settings))
-    response, found = visit.response, visit.findings
+    fetched = asyncio.run(_fetch(Request(normalise(url) or url), scope, settings))
+    response, found = fetched.response, fetched.findings
     following = [request.url for request in filter(None, [*found.listed, *found.links, found.next_in_series])]
     try:
         if skip := why_not_kept(response, scope):
@@ -76,17 +76,17 @@ def _show_page(url: str, source: Source, settings: CrawlConfig) -> None:
             say(f"  {link}")
 
 
-async def _fetch(request: Request, scope: Scope, settings: CrawlConfig) -> Visit:
-    visitor = LocalVisitor(settings)
-    fetcher = PoliteFetcher(settings.model_copy(update={"retries": 0}), visitor)
+async def _fetch(request: Request, scope: Scope, settings: CrawlConfig) -> Fetched:
+    transport = LocalFetcher(settings)
+    fetcher = PoliteFetcher(settings.model_copy(update={"retries": 0}), transport)
     try:
         while True:
-            visit = await fetcher.fetch(request, scope, {})
-            if visit.response.reason or not visit.response.redirect:
-                return visit
-            request = visit.findings.listed[0]
+            fetched = await fetcher.fetch(request, scope, {})
+            if fetched.response.reason or not fetched.response.redirect:
+                return fetched
+            request = fetched.findings.listed[0]
     finally:
-        await visitor.close()
+        await transport.close()
 
 
 def _show(rows: Iterable[Row]) -> None:

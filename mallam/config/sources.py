@@ -105,6 +105,8 @@ class CrawlConfig(Section):
     """The longest chain of redirects."""
     connections: PositiveInt = 128
     """Requests in flight over all hosts; a host never has more than one."""
+    proxy: bool = False
+    """Fetches through the proxy in `HTTPS_PROXY` or `HTTP_PROXY`, except for the hosts in `NO_PROXY`."""
     fetch: bool = True
     """With `false` nothing is fetched, and documents are made from what each crawl has stored so far."""
 
@@ -196,9 +198,9 @@ _STARTS = {
 }
 _WITH_URLS = (*_STARTS["site"], *_STARTS["papers"])
 _OF_ROWS = {"text_field", "id_field", "url_field", "prompt_field", "answer_field", "escaped_newlines", "skip_bad_rows"}
-_OF_CRAWLS = {"hosts", "include", "exclude", "max_pages", "rate", "fetch"}
+_OF_CRAWLS = {"hosts", "include", "exclude", "max_pages", "rate", "fetch", "permission"}
 _KEYS = {
-    "files": _OF_ROWS | {"format", "encoding", "recipe", "select", "extractor"},
+    "files": _OF_ROWS | {"format", "encoding", "recipe", "select", "extractor", "permission"},
     "site": _OF_CRAWLS | {"recipe", "keep", "max_depth", "select", "extractor", "api"},
     "papers": _OF_CRAWLS,
     "dataset": _OF_ROWS | {"subset", "split", "revision", "folders", "files", "where", "cap", "cap_by"},
@@ -240,6 +242,8 @@ class Source(ReadOptions):
     """The terms under which the text may be used, for the model card."""
     credit: str | None = None
     """Who wrote or collected the text, for the model card."""
+    permission: bool = False
+    """States that the owner lets you train on it, so that its pages are kept although they opt out of AI training."""
     profile: Literal["prose", "forum", "code"] = "prose"
     """The cleaning rules that suit it; unless set, `code` for a folder of programs and `forum` for a forum."""
     languages: Several[str] = ()

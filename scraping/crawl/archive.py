@@ -9,7 +9,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -21,15 +21,17 @@ from mallam.console import warn
 from mallam.errors import UserError
 from mallam.files import digest_of, write_json
 from mallam.manifest import Format
+from mallam.url_keys import UrlKeys
 
 from ..pages import Page
+from ..robots import page_opt_out
 from .urls import normalise
 
 Role = Literal["page", "listing", "search", "paper", "robots"]
 """A listing is a sitemap or a feed, a search is a reply of Crossref, and a paper is what that points to."""
 
 RETRY_STATUSES = frozenset([408, 429, *range(500, 600)])
-_PASSING_REASONS = frozenset(["timeout", "connection_failed", "robots_unreachable", "host_closed"])
+_TRANSIENT_REASONS = frozenset(["timeout", "connection_failed", "robots_unreachable", "host_closed"])
 
 
 @dataclass(frozen=True)
@@ -79,20 +81,30 @@ class Response:
         return None
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether it failed in a way that another try could mend."""
-        return self.reason in _PASSING_REASONS or self.status in RETRY_STATUSES
+        return self.reason in _TRANSIENT_REASONS or self.status in RETRY_STATUSES
 
     @property
     def digest(self) -> str:
         """Equal for two responses that say the same."""
         content = self.body if self.ok else f"{self.status} {self.reason} {self.redirect}".encode()
-        return xxhash.xxh3_64_hexdigest(content)
+        return xxhash.xxh3_64_hexdigest(content + (page_opt_out(self.headers.items()) or "").encode())
 
     @property
     def page(self) -> Page:
-        url = self.request.url
-        return Page(url, self.body, self.headers.get("content-type", ""), url, self.request.meta)
+        url, opt_out = self.request.url, page_opt_out(self.headers.items())
+        return Page(url, self.body, self.headers.get("content-type", ""), url, self.request.meta, opt_out)
+
+    def hiding(self, keys: UrlKeys) -> "Response":
+        """Return it with a variable in place of each of the source's keys, wherever one occurs."""
+        if not keys:
+            return self
+        urls = (self.request.url, *self.request.via)
+        url, *via = (url if (hidden := keys.hide(url)) == url else normalise(hidden) or hidden for url in urls)
+        request = replace(self.request, url=url, via=tuple(via))
+        headers = {name: keys.hide(value) for name, value in self.headers.items()}
+        return replace(self, request=request, headers=headers, body=keys.hide(self.body), detail=keys.hide(self.detail))
 
 
 CRAWL = Format("crawl", 1)
@@ -116,7 +128,8 @@ def link_rules(source: Source) -> str:
 
 
 def _goal(source: Source, folder: Path) -> dict[str, Any]:
-    return {"links": link_rules(source), "max_pages": source.max_pages, "warcs": stored_warcs(folder)}
+    goal = {"links": link_rules(source), "max_pages": source.max_pages, "warcs": stored_warcs(folder)}
+    return goal | ({"permission": True} if source.permission else {})
 
 
 def is_finished(source: Source, folder: Path) -> bool:

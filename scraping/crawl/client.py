@@ -1,10 +1,14 @@
-"""One HTTP request, within the limits on time and size, and only to an address that is allowed."""
+"""The HTTP client, with its limits and its guard against private addresses, in this process or in Ray actors.
+
+A fetcher does the costly part (HTTP, parsing and compression) and keeps no state, so losing one loses nothing.
+"""
 
 import asyncio
 import importlib.metadata
 import re
 import socket
 import time
+import urllib.request
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,15 +19,18 @@ import aiohttp
 from yarl import URL
 
 from mallam.config.sources import CrawlConfig
+from mallam.errors import UserError
+from mallam.url_keys import UrlKeys, without_keys
 
 from ..pages import Skip
+from ..robots import AGENT
 from .archive import Request, Response, to_record
-from .discovery import Findings, examine
+from .discovery import Findings, findings_of
 from .scope import Scope
 from .urls import host_of, is_public
 
-AGENT = "mallam"
 _NOT_TEXT = re.compile(r"(?:image|audio|video|font)/|application/(?:zip|vnd\.(?!api)|msword)")
+_REPEATABLE_HEADERS = ("x-robots-tag", "content-signal", "content-usage")
 _KEEP_ALIVE_SECONDS = 4  # under the 5 s after which many servers hang up
 
 
@@ -34,15 +41,35 @@ def user_agent(contact: str | None) -> str:
     return f"{name} (language-model corpus crawler{f'; +{contact}' if contact else ''})"
 
 
+def environment_proxies(settings: CrawlConfig) -> dict[str, str]:
+    """Return the proxy for each scheme, if `crawl.proxy` asks for one."""
+    if not settings.proxy:
+        return {}
+    found = urllib.request.getproxies_environment()
+    # Naming one proxy must not leave the other scheme to go out directly.
+    default = found.get("all") or found.get("https") or found.get("http")
+    if not default:
+        raise UserError("crawl.proxy is on, but neither HTTPS_PROXY nor HTTP_PROXY is set. Set one, or turn it off.")
+    proxies = {scheme: found.get(scheme, default) for scheme in ("http", "https")}
+    proxies = {scheme: proxy if "://" in proxy else f"http://{proxy}" for scheme, proxy in proxies.items()}
+    if not all(proxy.startswith(("http://", "https://")) for proxy in proxies.values()):
+        raise UserError("crawl.proxy needs an http:// or https:// proxy in HTTPS_PROXY; SOCKS is not supported.")
+    return proxies
+
+
 class _PrivateAddress(OSError):
     pass
 
 
-def _public_socket(address_info: Any) -> socket.socket:
-    """Checks the very address that is about to be dialled, so no name or odd spelling can hide it."""
-    family, kind, protocol, _, (address, *_) = address_info
+def _require_public(address: str) -> None:
     if not is_public(address):
         raise _PrivateAddress(f"{address} is a private address that the source does not name")
+
+
+def _public_socket(address_info: Any) -> socket.socket:
+    """Check the very address that is about to be dialled, so that no name or odd spelling can hide it."""
+    family, kind, protocol, _, (address, *_) = address_info
+    _require_public(address)
     return socket.socket(family, kind, protocol)
 
 
@@ -51,38 +78,52 @@ async def _note_sending(_session: Any, context: SimpleNamespace, _details: Any) 
 
 
 class Client:
-    """Keeps no cookies and follows no redirects: each hop is a request that must be allowed anew."""
+    """Makes single requests. It keeps no cookies and follows no redirects: each hop must be allowed anew."""
 
-    def __init__(self, settings: CrawlConfig) -> None:
-        self._settings = settings
+    def __init__(self, settings: CrawlConfig, proxies: Mapping[str, str]) -> None:
+        self._settings, self._proxies = settings, proxies
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     async def close(self) -> None:
         for session in self._sessions.values():
             await session.close()
 
-    async def get(self, request: Request, configured: bool, headers: Mapping[str, str]) -> tuple[Response, float]:
-        """The response, and when the request went out. Only a `configured` host may be private."""
+    async def get(
+        self, request: Request, configured: bool, headers: Mapping[str, str], keys: UrlKeys
+    ) -> tuple[Response, float]:
+        """Return the response, and when the request went out. Only a `configured` host may be private."""
         times = {"sent": time.monotonic()}
         try:
-            session, url = self._session(configured), self._address(request)
-            async with session.get(url, headers=headers, allow_redirects=False, trace_request_ctx=times) as reply:
-                response = self._judge(await self._read(request, reply))
+            url = self._url(request, keys)
+            proxy = await self._proxy_for(url, configured)
+            async with self._session(guarded=not (configured or proxy)).get(
+                url, headers=headers, proxy=proxy, allow_redirects=False, trace_request_ctx=times
+            ) as reply:
+                response = self._with_reason((await self._read(request, reply)).hiding(keys))
         except Skip as skip:
             response = Response(request, reason=skip.reason, detail=skip.detail)
         except TimeoutError:
             detail = f"no whole reply within {self._settings.timeout_seconds:g} s"
             response = Response(request, reason="timeout", detail=detail)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-            response = _failure(request, error)
+            response = _failure(request, error).hiding(keys)
         return response, times["sent"]
 
-    def _session(self, configured: bool) -> aiohttp.ClientSession:
-        if configured not in self._sessions:
+    async def _proxy_for(self, url: URL, configured: bool) -> str | None:
+        """Return the proxy to use, if any. It dials the site, so the guard checks the site's addresses here."""
+        if not self._proxies or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+            return None
+        if not configured:
+            for *_, address in await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port):
+                _require_public(str(address[0]))
+        return self._proxies[url.scheme]
+
+    def _session(self, guarded: bool) -> aiohttp.ClientSession:
+        if guarded not in self._sessions:
             trace = aiohttp.TraceConfig()
             trace.on_request_headers_sent.append(_note_sending)
-            factory = None if configured else _public_socket
-            self._sessions[configured] = aiohttp.ClientSession(
+            factory = _public_socket if guarded else None
+            self._sessions[guarded] = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, socket_factory=factory, keepalive_timeout=_KEEP_ALIVE_SECONDS),
                 headers={"User-Agent": user_agent(self._settings.contact), "Accept-Encoding": "gzip, deflate"},
                 timeout=aiohttp.ClientTimeout(total=self._settings.timeout_seconds),
@@ -90,16 +131,20 @@ class Client:
                 trace_configs=[trace],
                 max_field_size=65536,
             )
-        return self._sessions[configured]
+        return self._sessions[guarded]
 
-    def _address(self, request: Request) -> URL:
-        url = URL(request.url.partition("#")[0], encoded=True)
+    def _url(self, request: Request, keys: UrlKeys) -> URL:
+        url = URL(keys.reveal(request.url.partition("#")[0]), encoded=True)
         mail = re.search(r"[\w.+-]+@[\w.-]+", self._settings.contact or "")
         return url.extend_query(mailto=mail[0]) if mail and request.role == "search" else url
 
     async def _read(self, request: Request, reply: aiohttp.ClientResponse) -> Response:
+        if reply.status == 407:  # not the site's answer, so it must not count as a missing robots.txt or page
+            raise Skip("connection_failed", "the proxy refused its name and password (HTTP status 407)")
         headers = {name.lower(): _printable(value) for name, value in reply.headers.items()}
         headers.pop("set-cookie", None)
+        for name in headers.keys() & _REPEATABLE_HEADERS:
+            headers[name] = _printable(", ".join(reply.headers.getall(name)))
         if not 200 <= reply.status < 300:
             return Response(request, reply.status, headers)
         if _NOT_TEXT.match(headers.get("content-type", "")):
@@ -111,7 +156,7 @@ class Client:
                 raise Skip("too_large", f"more than crawl.max_body, {self._settings.max_body:,} bytes")
         return Response(request, reply.status, headers, bytes(body))
 
-    def _judge(self, response: Response) -> Response:
+    def _with_reason(self, response: Response) -> Response:
         chain = (*response.request.via, response.request.url)
         if response.ok or response.status == 304:
             return response
@@ -125,7 +170,7 @@ class Client:
 
 
 def _printable(value: str) -> str:
-    """Bytes that are not ASCII become escapes, which is what they mean in a Location."""
+    """Escape the bytes that are not ASCII, which is what they mean in a Location header."""
     raw = value.encode("utf-8", "surrogateescape")
     return re.sub(rb"[^ -~]", lambda byte: b"%%%02X" % ord(byte[0]), raw).decode()
 
@@ -135,52 +180,46 @@ def _failure(request: Request, error: Exception) -> Response:
     if isinstance(cause, _PrivateAddress) or "private address" in str(cause):  # several are joined as text
         return Response(request, reason="private_address", detail=str(cause))
     reason = "bad_address" if isinstance(error, ValueError) and not isinstance(error, OSError) else "connection_failed"
-    return Response(request, reason=reason, detail=" ".join(str(error).split()) or type(error).__name__)
+    detail = without_keys(" ".join(str(error).split()))  # it may quote the proxy's password
+    return Response(request, reason=reason, detail=detail or type(error).__name__)
 
 
 @dataclass(frozen=True)
-class Visit:
+class Fetched:
+    """A response, the requests that it leads to, and its WARC record."""
+
     response: Response
     findings: Findings
     record: bytes
     seconds_since_sent: float = 0.0
 
 
-def findings_of(response: Response, scope: Scope) -> tuple[Findings, Skip | None]:
-    """What the response leads to, or why that cannot be told. One odd page never stops a crawl."""
-    try:
-        return examine(response, scope), None
-    except Skip as skip:
-        return Findings(), skip
-    except Exception as error:
-        return Findings(), Skip("unreadable", f"{type(error).__name__}: {error}")
-
-
-def prepare(response: Response, scope: Scope) -> Visit:
+def prepare(response: Response, scope: Scope) -> Fetched:
     findings, skip = findings_of(response, scope)
     if skip:
         response = replace(response, reason=skip.reason, detail=skip.detail)
     response = replace(response, is_document=findings.is_document)
-    return Visit(response, findings, to_record(response))
+    return Fetched(response, findings, to_record(response))
 
 
-class Visitor(Protocol):
-    async def visit(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Visit: ...
+class Fetcher(Protocol):
+    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched: ...
 
     async def close(self) -> None: ...
 
 
-class LocalVisitor:
-    def __init__(self, settings: CrawlConfig) -> None:
-        self._client = Client(settings)
+class LocalFetcher:
+    def __init__(self, settings: CrawlConfig, proxies: Mapping[str, str] | None = None) -> None:
+        self._client = Client(settings, environment_proxies(settings) if proxies is None else proxies)
 
-    async def visit(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Visit:
-        response, sent = await self._client.get(request, scope.is_configured(request.url), headers)
+    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched:
+        configured = scope.is_configured(request.url)
+        response, sent = await self._client.get(request, configured, headers, scope.source.url_keys)
         if request.role == "robots":
-            visit = Visit(response, Findings(), b"")
+            fetched = Fetched(response, Findings(), b"")
         else:
-            visit = await asyncio.to_thread(prepare, response, scope)
-        return replace(visit, seconds_since_sent=time.monotonic() - sent)
+            fetched = await asyncio.to_thread(prepare, response, scope)
+        return replace(fetched, seconds_since_sent=time.monotonic() - sent)
 
     async def close(self) -> None:
         await self._client.close()
@@ -190,22 +229,28 @@ def worker_of(host: str, workers: int) -> int:
     return zlib.crc32(host.encode()) % workers
 
 
-class RayVisitors:
+class RayFetcher:
+    """Divides the hosts among Ray actors."""
+
     def __init__(self, settings: CrawlConfig, workers: int | None) -> None:
         import ray
 
-        self._count = workers or max(1, sum(node["Alive"] for node in ray.nodes()))
+        proxies, count = environment_proxies(settings), workers or max(1, sum(node["Alive"] for node in ray.nodes()))
         # They mostly wait, so they reserve no core: extraction must be able to run beside them.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD")
-        self._actors = [actor(LocalVisitor).remote(settings) for _ in range(self._count)]
+        self._actors = [actor(LocalFetcher).remote(settings, proxies) for _ in range(count)]
+        self._here = LocalFetcher(settings, proxies)
 
-    async def visit(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Visit:
-        actor = self._actors[worker_of(host_of(request.url), self._count)]
-        visit: Visit = await actor.visit.remote(request, scope, headers)
-        return visit
+    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched:
+        if scope.source.url_keys:  # the keys are in this process's environment
+            return await self._here.fetch(request, scope, headers)
+        actor = self._actors[worker_of(host_of(request.url), len(self._actors))]
+        fetched: Fetched = await actor.fetch.remote(request, scope, headers)
+        return fetched
 
     async def close(self) -> None:
         import ray
 
+        await self._here.close()
         for actor in self._actors:
             ray.kill(actor)

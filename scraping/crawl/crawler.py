@@ -15,9 +15,9 @@ from mallam.console import Progress, warn
 from mallam.errors import RunError
 from mallam.lease import Lease
 
-from .archive import ArchiveWriter, link_rules, read_records, record_state, stored_warcs
-from .client import LocalVisitor, Visit, Visitor, findings_of
-from .discovery import cuts_series_short
+from .archive import ArchiveWriter, link_rules, read_records, record_state, stored_warcs, to_record
+from .client import Fetched, Fetcher, LocalFetcher
+from .discovery import Findings, cuts_series_short, findings_of
 from .frontier import Frontier, Waiting, counts_as_page
 from .politeness import PoliteFetcher
 from .scope import Scope
@@ -36,6 +36,7 @@ class Crawl:
     def __init__(self, name: str, source: Source, lease: Lease, refresh: bool, stop: threading.Event) -> None:
         """Reads the WARC files as far as the frontier's snapshot lacks them, which can take a while."""
         self._name, self._source, self._lease, self._scope = name, source, lease, Scope(source)
+        source.url_keys.check()
         folder = lease.folder
         warcs = stored_warcs(folder)
         record_state(source, folder, finished=False)
@@ -58,7 +59,10 @@ class Crawl:
             if stop.is_set():
                 raise RunError("The crawl was stopped.")
             sound = end
-            if self._scope.refusal(response.request) is None:
+            response = response.hiding(self._source.url_keys)
+            if response.request.role == "robots":
+                self._frontier.absorb(response, Findings())
+            elif self._scope.refusal(response.request) is None:
                 self._frontier.absorb(response, findings_of(response, self._scope)[0])
         if sound < size:  # the record that a kill tore
             self._lease.check()
@@ -74,8 +78,10 @@ class Crawl:
     async def run(self, fetcher: PoliteFetcher, on_response: Callable[[], None]) -> None:
         async def drain(host: str) -> None:
             while (waiting := self._take(host)) is not None:
-                visit = await fetcher.fetch(waiting.request, self._scope, waiting.validators)
-                self._settle(host, waiting, visit)
+                fetched = await fetcher.fetch(waiting.request, self._scope, waiting.validators)
+                self._make_durable()
+                self._store_opt_outs(fetcher, waiting.request.url)
+                self._settle(host, waiting, fetched)
                 on_response()
                 wake()
                 await asyncio.sleep(0)  # a run of refusals never waits, and must not starve the other hosts
@@ -112,9 +118,16 @@ class Crawl:
             self._pages += 1
         return waiting
 
-    def _settle(self, host: str, waiting: Waiting, visit: Visit) -> None:
-        self._make_durable()
-        response = visit.response
+    def _store_opt_outs(self, fetcher: PoliteFetcher, url: str) -> None:
+        """Store a policy file that opts out, and each later change to it, for extraction to obey."""
+        for file in fetcher.policy_files(url):
+            stored = self._frontier.policy_digest(file.request.url)
+            if (stored or fetcher.opt_outs.has_rules_from(file.request.url)) and stored != file.digest:
+                self._archive.append(to_record(file))
+                self._frontier.absorb(file, Findings())
+
+    def _settle(self, host: str, waiting: Waiting, fetched: Fetched) -> None:
+        response = fetched.response
         if not (waiting.counted or counts_as_page(response)):
             self._pages -= 1
         lost = response.reason in ("robots_unreachable", "host_closed") and response.request.role != "paper"
@@ -124,8 +137,8 @@ class Crawl:
             self._frontier.settle_unchanged(response.request.url)
         else:
             if response.digest != waiting.digest:
-                self._archive.append(visit.record)
-            self._frontier.absorb(response, visit.findings)
+                self._archive.append(fetched.record)
+            self._frontier.absorb(response, fetched.findings)
             if cuts_series_short(response, self._scope):
                 warn(
                     f"{self._name}: the numbered pages stop at {response.request.url} ({response.reason}), which may "
@@ -161,7 +174,7 @@ class Crawl:
                 f"{'; '.join(problems[:3])}. What was fetched is kept: run the same command to go on, "
                 f"or set sources.{self._name}.fetch=false to make do with it."
             )
-        failures = self._frontier.passing_failures()
+        failures = self._frontier.transient_failures()
         # A crawl that got no page is tried again by the next run.
         if self._frontier.has_pages():
             record_state(self._source, self._lease.folder, finished=True)
@@ -185,10 +198,10 @@ class Crawler:
         folder: Path,
         settings: CrawlConfig,
         refresh: bool = False,
-        make_visitor: Callable[[CrawlConfig], Visitor] = LocalVisitor,
+        make_fetcher: Callable[[CrawlConfig], Fetcher] = LocalFetcher,
     ) -> None:
         self._sources, self._folder, self._settings, self._refresh = sources, folder, settings, refresh
-        self._make_visitor = make_visitor
+        self._make_fetcher = make_fetcher
         self._ended: queue.Queue[tuple[str | None, BaseException | None]] = queue.Queue()
         self._live: set[Crawl] = set()
         self._stop = threading.Event()
@@ -219,8 +232,8 @@ class Crawler:
             self._ended.put((None, error))
 
     async def _crawl_all(self) -> None:
-        visitor = self._make_visitor(self._settings)
-        fetcher = PoliteFetcher(self._settings, visitor)
+        transport = self._make_fetcher(self._settings)
+        fetcher = PoliteFetcher(self._settings, transport)
         with Progress("crawl", unit="requests") as progress:
             tasks = {asyncio.create_task(self._crawl(name, fetcher, progress)) for name in self._sources}
             ticks = 0
@@ -231,7 +244,7 @@ class Crawler:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        await visitor.close()
+        await transport.close()
 
     async def _crawl(self, name: str, fetcher: PoliteFetcher, progress: Progress) -> None:
         try:

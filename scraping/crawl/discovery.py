@@ -38,7 +38,17 @@ class Findings:
     """False for what only points elsewhere."""
 
 
-def examine(response: Response, scope: Scope) -> Findings:
+def findings_of(response: Response, scope: Scope) -> tuple[Findings, Skip | None]:
+    """Return what the response leads to, or why that cannot be told. One odd page never stops a crawl."""
+    try:
+        return _examine(response, scope), None
+    except Skip as skip:
+        return Findings(), skip
+    except Exception as error:
+        return Findings(), Skip("unreadable", f"{type(error).__name__}: {error}")
+
+
+def _examine(response: Response, scope: Scope) -> Findings:
     """Raises Skip for a listing, a reply or a landing page that cannot be used."""
     request, source = response.request, scope.source
     if response.reason is None and (target := response.redirect):
@@ -84,7 +94,7 @@ def _next_in_series(request: Request, scope: Scope, misses: int = 0) -> Request 
 def cuts_series_short(response: Response, scope: Scope) -> bool:
     """Whether a series ends here because the site refuses or fails, which says nothing of where it really ends."""
     request = response.request
-    if not (response.status in (401, 403, 451) or response.may_pass):
+    if not (response.status in (401, 403, 451) or response.is_transient):
         return False
     is_open = _next_in_series(request, scope) is not None
     return is_open and _next_in_series(request, scope, request.misses + 1) is None

@@ -70,6 +70,7 @@ class Frontier:
             self._db = sqlite3.connect("", check_same_thread=False)
             self._db.executescript(_SCHEMA)
         self._db.execute("PRAGMA journal_mode = OFF")
+        self._db.execute("CREATE TABLE IF NOT EXISTS policies (url TEXT PRIMARY KEY, digest TEXT NOT NULL)")
         self._woken: set[str] = set()
 
     def _restore(self, warcs: Mapping[str, int]) -> bool:
@@ -132,12 +133,16 @@ class Frontier:
     def absorb(self, response: Response, findings: Findings) -> None:
         """Settles the response's address and queues what it leads to."""
         request = response.request
+        if request.role == "robots":
+            self._db.execute("REPLACE INTO policies VALUES (?, ?)", (request.url, response.digest))
+            return
         self.add([replace(request, stamp=None)])
         # What only points elsewhere is always read again in full, for the stamps and series that it holds.
         names = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
         known = response.headers if response.ok and findings.is_document else {}
         validators = {names[name]: value for name, value in known.items() if name in names}
-        state = "failed" if response.may_pass else "refused" if response.reason == "out_of_scope" else "done"
+        refused = response.reason in ("out_of_scope", "ai_opt_out")  # other settings may allow it
+        state = "failed" if response.is_transient else "refused" if refused else "done"
         self._db.execute(
             "UPDATE urls SET state = ?, digest = ?, validators = ?, counted = counted OR ?, stored = ? WHERE url = ?",
             (state, response.digest, json.dumps(validators), counts_as_page(response), response.ok, request.url),
@@ -148,6 +153,11 @@ class Frontier:
         if not self._is_repeat(findings.content, request.url):
             self.add(self._without_traps(request.url, findings))
             self.add(filter(None, [findings.next_in_series]))
+
+    def policy_digest(self, url: str) -> str | None:
+        """Return the digest of the stored copy of a robots.txt or tdmrep.json, if there is one."""
+        digest: str | None = self._one("SELECT digest FROM policies WHERE url = ?", url)
+        return digest
 
     def settle_unchanged(self, url: str) -> None:
         self._db.execute("UPDATE urls SET state = 'done' WHERE url = ?", [url])
@@ -203,7 +213,7 @@ class Frontier:
     def pages_counted(self) -> int:
         return int(self._one("SELECT count(*) FROM urls WHERE counted"))
 
-    def passing_failures(self) -> int:
+    def transient_failures(self) -> int:
         return int(self._one("SELECT count(*) FROM urls WHERE state = 'failed'"))
 
     def waiting(self) -> int:

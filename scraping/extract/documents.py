@@ -12,12 +12,16 @@ from lxml.html import HtmlElement
 
 from mallam.config.sources import JsonApi, Source
 
-from ..pages import Page, Skip
+from ..pages import Page, Skip, opted_out
+from ..robots import page_opt_out
 from . import articles, forums, markup
 from .markup import decode, fragment_text
 from .pdf import pdf_text
 
 Row = dict[str, Any]
+_META_TAG = re.compile(rb"<[Mm][Ee][Tt][Aa]\s[^<>]*>")
+_MAY_OPT_OUT = re.compile(rb"noai|train|tdm-", re.I)
+_XMP_RESERVATION = re.compile(rb"tdm:reservation(?:=[\"']|>\s*)1")
 _THREAD_CHARACTERS = 1_000_000  # a longer thread is cut between pages
 
 
@@ -41,6 +45,8 @@ def rows_of(pages: Iterable[Page], source: Source) -> Iterator[Row]:
     length = 0
     for page in pages:
         try:
+            if not source.permission and (signal := page.opt_out or _declared_opt_out(page)):
+                raise opted_out(signal)
             if source.api and source.api.text and page.kind != "pdf":
                 yield from _api_rows(page, source.api)
             elif not (content := read_page(page, source)).posts:
@@ -59,6 +65,16 @@ def rows_of(pages: Iterable[Page], source: Source) -> Iterator[Row]:
             thread, length = [], 0
     if thread:
         yield _thread_row(thread)
+
+
+def _declared_opt_out(page: Page) -> str | None:
+    """Return the opt-out in a page's meta tags, or in a PDF's XMP metadata."""
+    if page.kind == "pdf":
+        return "tdm:reservation" if _XMP_RESERVATION.search(page.body) else None
+    ascii_only = page.body.replace(b"\0", b"") if b"\0" in page.body[:100] else page.body  # UTF-16
+    tags = [tag for tag in _META_TAG.findall(ascii_only) if _MAY_OPT_OUT.search(tag)] if page.kind == "html" else []
+    metas = markup.parse(b"".join(tags).decode("latin-1")).iter("meta") if tags else ()
+    return page_opt_out((meta.get("name") or meta.get("http-equiv", ""), meta.get("content", "")) for meta in metas)
 
 
 def read_page(page: Page, source: Source) -> Content:

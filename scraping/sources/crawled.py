@@ -4,7 +4,7 @@ import itertools
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mallam.batching import in_groups
@@ -16,6 +16,7 @@ from ..crawl.scope import Scope
 from ..extract.documents import Row, dropped, rows_of
 from ..extract.forums import thread_place
 from ..pages import Page, Skip
+from ..robots import SiteOptOuts
 from .batch import Batch
 
 _BATCH_BYTES = 64 << 20
@@ -29,17 +30,19 @@ Place = tuple[str, int]
 class _Stored(Batch):
     folder: Path
     threads: list[list[Place]]
+    sites: SiteOptOuts
 
     def read(self) -> Rows:
         scope, drops = Scope(self.source), list[Row]()
 
         def pages(thread: list[Place]) -> Iterator[Page]:
             for warc, start in thread:
-                response = read_record(self.folder / warc, start)
+                response = read_record(self.folder / warc, start).hiding(self.source.url_keys)
                 if skip := why_not_kept(response, scope):
                     drops.append(dropped(response.page, skip))
                 else:
-                    yield response.page
+                    page = response.page
+                    yield replace(page, opt_out=page.opt_out or self.sites.opt_out(page.id))
 
         rows = [row for thread in self.threads for row in rows_of(pages(thread), self.source)]
         return self.tables(rows + drops)
@@ -56,6 +59,7 @@ def why_not_kept(response: Response, scope: Scope) -> Skip | None:
 
 def crawled_batches(name: str, source: Source, folder: Path, warcs: Mapping[str, int]) -> Iterator[Batch]:
     """Reads only the given bytes of each file, so a crawler may be adding to them meanwhile."""
+    sites = SiteOptOuts()
     with closing(sqlite3.connect("")) as index:  # a temporary file: memory does not grow with the crawl
         index.execute("CREATE TABLE pages (url TEXT PRIMARY KEY, thread, number, warc, start, size, ok, wanted)")
         # The newest response stands, but a failure never displaces a page.
@@ -64,18 +68,24 @@ def crawled_batches(name: str, source: Source, folder: Path, warcs: Mapping[str,
             SET warc = excluded.warc, start = excluded.start, size = excluded.size, ok = excluded.ok,
                 wanted = excluded.wanted
             WHERE excluded.ok OR NOT ok""",
-            _index_rows(source, folder, warcs),
+            _index_rows(source, folder, warcs, sites),
         )
         rows = index.execute("SELECT thread, warc, start, size FROM pages WHERE wanted ORDER BY thread, number, url")
         groups = (list(group) for _, group in itertools.groupby(rows, key=lambda row: row[0]))
         sized = (([(row[1], row[2]) for row in group], sum(row[3] for row in group)) for group in groups)
         for threads, size in in_groups(sized, _BATCH_BYTES, _BATCH_THREADS):
-            yield _Stored(name=name, source=source, size=size, folder=folder, threads=threads)
+            yield _Stored(name=name, source=source, size=size, folder=folder, threads=threads, sites=sites)
 
 
-def _index_rows(source: Source, folder: Path, warcs: Mapping[str, int]) -> Iterator[tuple[object, ...]]:
+def _index_rows(
+    source: Source, folder: Path, warcs: Mapping[str, int], sites: SiteOptOuts
+) -> Iterator[tuple[object, ...]]:
     for warc, size in warcs.items():
-        for start, _, response in read_records(folder / warc, stop=size):
+        for start, _, stored in read_records(folder / warc, stop=size):
+            response = stored.hiding(source.url_keys)
+            if response.request.role == "robots":
+                sites.read(response.request.url, response.body)
+                continue
             url, of_api = response.request.url, bool(source.api) and response.page.kind == "json"
             wanted = bool(source.api and source.api.text) if of_api and response.ok else response.is_document
             # The replies of an API are no thread, and as one they would all land in a single batch.

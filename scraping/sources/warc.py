@@ -1,11 +1,14 @@
-"""WARC and WET files from any crawler: a document for each response or conversion."""
+"""Reads WARC and WET files from any crawler: a document for each response or conversion of a web page."""
 
+import contextlib
 import io
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
 from warcio.archiveiterator import ArchiveIterator
+from warcio.bufferedreaders import BufferedReader, ChunkedDataReader
 from warcio.exceptions import ArchiveLoadFailed
 
 from mallam.batching import in_groups
@@ -13,14 +16,17 @@ from mallam.config.sources import Source
 from mallam.errors import UserError
 from mallam.readers import InputFile, Rows
 from mallam.readers.streams import Stream
+from mallam.url_keys import without_keys
 
 from ..extract.documents import dropped, rows_of
 from ..pages import Page, Skip
+from ..robots import SiteOptOuts, page_opt_out
 from .batch import Batch
 
 MAX_RECORD_BYTES = 50_000_000
 _BATCH_BYTES = 32 << 20
 _BATCH_PAGES = 5000
+_ARROW_CODECS = {"br": "brotli", "zstd": "zstd"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +39,15 @@ class _Records(Batch):
 
 
 def warc_batches(name: str, source: Source, files: Iterable[InputFile]) -> Iterator[Batch]:
-    sized = ((found, len(found[0].body)) for file in files for found in _pages(file))
-    for pages, size in in_groups(sized, _BATCH_BYTES, _BATCH_PAGES):
+    """A site's robots.txt binds its whole batch and all later ones, since wget stores it after the first page."""
+    sites = SiteOptOuts()
+    sized = ((found, len(found[0].body)) for file in files for found in _pages(file, sites))
+    for group, size in in_groups(sized, _BATCH_BYTES, _BATCH_PAGES):
+        pages = [(replace(page, opt_out=page.opt_out or sites.opt_out(page.id)), skip) for page, skip in group]
         yield _Records(name=name, source=source, size=size, pages=pages)
 
 
-def _pages(file: InputFile) -> Iterator[tuple[Page, Skip | None]]:
+def _pages(file: InputFile, sites: SiteOptOuts) -> Iterator[tuple[Page, Skip | None]]:
     number, length = 0, 0
     with Stream(file.path) as stream:
         counted = _Counted(stream)
@@ -46,7 +55,7 @@ def _pages(file: InputFile) -> Iterator[tuple[Page, Skip | None]]:
             records = ArchiveIterator(counted)
             for record in records:
                 number += 1
-                found = _page(record) if record.rec_type in ("response", "resource", "conversion") else None
+                found = _page(record, sites) if record.rec_type in ("response", "resource", "conversion") else None
                 records.read_to_end()
                 if record.length is None or record.raw_stream.limit:
                     raise EOFError
@@ -56,12 +65,12 @@ def _pages(file: InputFile) -> Iterator[tuple[Page, Skip | None]]:
                 raise EOFError
         except (ArchiveLoadFailed, EOFError, AttributeError):  # warcio's answer to headers that stop short
             raise UserError(
-                f"{file.path} is cut short, or is no WARC, near record {number}. Copy or download it again."
+                f"{file.path} is cut short, or is not a WARC, near record {number}. Copy or download it again."
             ) from None
 
 
 class _Counted:
-    """warcio ends without a word when a file stops inside a record's headers, so the bytes are counted."""
+    """Counts the bytes read, because warcio ends silently when a file stops inside a record's headers."""
 
     def __init__(self, stream: Stream) -> None:
         self._reader, self.count = io.BufferedReader(stream), 0
@@ -75,13 +84,37 @@ class _Counted:
         return self.count
 
 
-def _page(record: Any) -> tuple[Page, Skip | None]:
-    url, http = record.rec_headers.get("WARC-Target-URI", ""), record.http_headers
+def _page(record: Any, sites: SiteOptOuts) -> tuple[Page, Skip | None]:
+    url, http = without_keys(record.rec_headers.get("WARC-Target-URI", "")), record.http_headers
+    empty = Page(url, b"", url=url)
+    if not url.lower().startswith(("http://", "https://", "ftp://")):
+        return empty, Skip("not_a_page", "it is the crawler's own record, such as its log or a DNS answer")
     status = http.get_statuscode() if http else "200"
     if not status.startswith("2"):
-        return Page(url, b"", url=url), Skip(f"http_{status}" if status.isdigit() else "bad_reply", http.statusline)
-    body = record.content_stream().read(MAX_RECORD_BYTES + 1)
+        return empty, Skip(f"http_{status}" if status.isdigit() else "bad_reply", http.statusline)
+    body = _body(record)
     if len(body) > MAX_RECORD_BYTES:
-        return Page(url, b"", url=url), Skip("too_large", f"more than {MAX_RECORD_BYTES:,} bytes")
-    page = Page(url, body, (http or record.rec_headers).get("Content-Type", ""), url)
-    return page, Skip("not_text", "it is a robots.txt") if url.endswith("/robots.txt") else None
+        return empty, Skip("too_large", f"more than {MAX_RECORD_BYTES:,} bytes")
+    if sites.is_policy(url):
+        sites.read(url, body)
+        return empty, Skip("not_a_page", "it is the site's rules for crawlers")
+    if status == "206" or record.rec_headers.get("WARC-Truncated"):
+        return empty, Skip("truncated", "the crawler stored only a part of it")
+    headers = http or record.rec_headers
+    return Page(url, body, headers.get("Content-Type", ""), url, opt_out=page_opt_out(headers.headers)), None
+
+
+def _body(record: Any) -> bytes:
+    """Undo the transfer and content encodings. Some crawlers store the body decoded but keep these headers."""
+    http = record.http_headers or {}
+    names = f"{http.get('Content-Encoding', '')},{http.get('Transfer-Encoding', '')}".lower().replace("x-", "")
+    codings = [name.strip() for name in names.split(",")]
+    stream = ChunkedDataReader(record.raw_stream) if "chunked" in codings else record.raw_stream
+    body: bytes = stream.read(MAX_RECORD_BYTES + 1)
+    for coding in reversed(codings):
+        if coding in ("gzip", "deflate"):
+            body = BufferedReader(io.BytesIO(body), decomp_type=coding).read(MAX_RECORD_BYTES + 1)
+        elif coding in _ARROW_CODECS:
+            with contextlib.suppress(OSError):
+                body = pa.input_stream(pa.py_buffer(body), _ARROW_CODECS[coding]).read(MAX_RECORD_BYTES + 1)
+    return body

@@ -13,6 +13,7 @@ from mallam.scraping.crawl.archive import Request
 from mallam.scraping.crawl.client import Client
 from mallam.scraping.crawl.scope import Scope
 from mallam.scraping.crawl.urls import is_public, is_worth_following, normalise
+from mallam.url_keys import UrlKeys
 
 from .web import Reply, article, links, page, prose, redirect
 
@@ -42,7 +43,7 @@ def test_a_reply_that_never_comes_times_out(serve):
     site = serve({"/": lambda _: released.wait(60) and None})
     response = get(site.url, configured=True, timeout_seconds=0.2)
     released.set()
-    assert (response.reason, response.may_pass) == ("timeout", True)
+    assert (response.reason, response.is_transient) == ("timeout", True)
 
 
 def test_a_huge_table_or_colspan_costs_only_its_own_page(serve, run):
@@ -142,8 +143,8 @@ def test_only_what_the_user_wrote_may_be_private():
 
 def get(url, configured, **settings):
     async def once():
-        client = Client(CrawlConfig(**settings))
-        response, _ = await client.get(Request(url), configured, {})
+        client = Client(CrawlConfig(**settings), {})
+        response, _ = await client.get(Request(url), configured, {}, UrlKeys())
         await client.close()
         return response
 

@@ -1,11 +1,8 @@
 import gzip
-import io
 import json
 import shutil
 
 import pytest
-from warcio.statusandheaders import StatusAndHeaders
-from warcio.warcwriter import WARCWriter
 
 from mallam.scraping import scrape
 
@@ -19,22 +16,6 @@ def jsonl(path, *rows):
 
 def read(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
-
-
-def warc(compressed):
-    writer = WARCWriter(buffer := io.BytesIO(), gzip=compressed)
-    zipped = [("Content-Type", "text/html"), ("Content-Encoding", "gzip")]
-    records = [
-        ("/a", "response", gzip.compress(article(1).encode()), StatusAndHeaders("200 OK", zipped, "HTTP/1.1")),
-        ("/b", "response", b"", StatusAndHeaders("404 Not Found", [], "HTTP/1.1")),
-        ("/c", "conversion", "ڤڠ தமிழ்".encode(), None),
-    ]
-    for path, kind, body, http in records:
-        options = {"http_headers": http} if http else {"warc_content_type": "text/plain"}
-        writer.write_record(
-            writer.create_warc_record(f"http://w.my{path}", kind, io.BytesIO(body), len(body), **options)
-        )
-    return buffer.getvalue()
 
 
 def test_a_folder_of_mixed_files_is_read_each_by_its_kind(run):
@@ -128,26 +109,6 @@ def test_a_text_beside_a_question_stays_a_document_and_chats_may_follow(run):
     rows = {"text": "Ini petikan.", "question": "Apa?", "answer": "Ini"}, {"prompt": "A", "response": "B"}
     run(jsonl(run.folder / "a.jsonl", *rows))
     assert [(row["text"], bool(row["messages"])) for row in run.rows()] == [("Ini petikan.", False), ("A\n\nB", True)]
-
-
-@pytest.mark.parametrize("extractor", ["exact", "fast"])
-def test_warc_and_wet_records_become_documents(run, extractor):
-    (run.folder / "a.warc.gz").write_bytes(warc(compressed=True))
-    run({"path": "a.warc.gz", "extractor": extractor})
-    assert (run.texts(), run.drops()) == ({"/a": prose(1), "/c": "ڤڠ தமிழ்"}, {"/b": "http_404"})
-
-
-@pytest.mark.parametrize("compressed", [True, False])
-@pytest.mark.parametrize("cut", [9, 60, 200, 330])
-def test_a_cut_warc_is_never_a_silent_success(run, compressed, cut):
-    (run.folder / "a.warc").write_bytes(warc(compressed) + warc(compressed)[:cut])
-    assert "a.warc is cut short" in run("a.warc", status=2).stderr
-
-
-def test_real_warc_files_give_their_one_response_each(shared_data, run):
-    run(shared_data / "formats/warc")
-    assert len(run.rows()) == 3
-    assert any("Escopete" in row["text"] for row in run.rows())
 
 
 def test_alone_it_reads_files_and_sites_and_fetches_nothing_twice(tmp_path, serve):

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from mallam.scraping.crawl.politeness import Robots, requested_wait
+from mallam.scraping.crawl.politeness import requested_wait
+from mallam.scraping.robots import Robots
 
 from .web import Reply, article, links, page, redirect
 
@@ -22,10 +23,10 @@ def test_the_standard_robots_cases_pass(shared_data):
     wrong, checks = set(), 0
     for line in (shared_data / "formats/robots/cases.jsonl").read_bytes().splitlines():
         case = json.loads(line)
-        robots = Robots(base64.b64decode(case["robotstxt_b64"]))
+        content = base64.b64decode(case["robotstxt_b64"])
         for check in (check for check in case["expect"] if not check["google_specific"]):
             checks += 1
-            if robots.allows(check["url"], check["agent"]) != check["allowed"]:
+            if Robots(content, check["agent"]).allows(check["url"]) != check["allowed"]:
                 wrong.add((check["url"], check["agent"]))
     assert checks > 100
     assert wrong <= DIFFER_FROM_THE_RFC
@@ -34,6 +35,14 @@ def test_the_standard_robots_cases_pass(shared_data):
 def test_our_own_group_and_the_longest_rule_win():
     robots = Robots(b"\xef\xbb\xbfUser-agent: MALLAM\nDisallow: /a\nAllow: /a/*.html$\n\nUser-agent: *\nDisallow: /\n")
     assert [robots.allows(f"http://x.invalid{path}") for path in ("/b", "/a/1", "/a/1.html")] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_ours"), [("ma", False), ("mal*", False), ("mallam-bot", False), ("Mallam/1.0", True)]
+)
+def test_only_a_group_of_our_whole_name_overrides_the_general_one(name, is_ours):
+    robots = Robots(f"User-agent: *\nDisallow: /\n\nUser-agent: {name}\nAllow: /\n".encode())
+    assert robots.allows("http://x.invalid/a") == is_ours
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, 410])
@@ -69,7 +78,7 @@ def test_crawl_delay_and_retry_after_are_kept_and_slow_no_other_site(serve, run)
     run.write({"slow": slow.url, "quick": quick.url}, {"retries": 1})
     run.scrape()
     assert slow.paths == ["/", "/b", "/b"]
-    assert all(gap >= least for gap, least in zip(gaps(slow.hits), (2, 2, 7), strict=True))
+    assert all(gap >= least for gap, least in zip(gaps(slow.hits), (2, 2, 2, 7), strict=True))
     assert (len(run.texts("slow")), len(run.texts("quick"))) == (2, 20)
     assert quick.hits[-1].time < slow.hits[-1].time
 
@@ -80,7 +89,7 @@ def test_two_sources_on_one_host_share_its_rate_and_name_the_user(serve, run):
     run.write(sources, {"rate": 20, "contact": "me@example.my"})
     started = time.monotonic()
     run.scrape()
-    assert len(site.hits) == 9
+    assert len(site.hits) == 10
     assert all(hit.time - started >= number / 20 for number, hit in enumerate(site.hits))
     assert site.hits[-1].time - site.hits[0].time > 0.2
     for hit in site.hits:

@@ -1,11 +1,16 @@
 """Real HTTP servers on loopback, and pages for them to serve."""
 
+import io
 import random
 import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from warcio.statusandheaders import StatusAndHeaders
+from warcio.warcwriter import WARCWriter
+
+POLICIES = ("/robots.txt", "/.well-known/tdmrep.json")
 WORDS = ("pasar", "sungai", "kampung", "nelayan", "sekolah", "hujan", "petang", "jambatan", "sawah", "murid")
 
 
@@ -63,6 +68,21 @@ def redirect(target):
     return Reply(status=302, headers={"Location": target})
 
 
+def warc(records, compressed=False):
+    """`records` maps a URI to a Reply, or to a record's type and its plain text."""
+    writer = WARCWriter(buffer := io.BytesIO(), gzip=compressed)
+    for uri, record in records.items():
+        if isinstance(record, Reply):
+            headers = [("Content-Type", record.type), *record.headers.items()]
+            kind, body = "response", record.body
+            options = {"http_headers": StatusAndHeaders(f"{record.status} Status", headers, "HTTP/1.1")}
+        else:
+            (kind, body), options = record, {"warc_content_type": "text/plain"}
+        body = body.encode() if isinstance(body, str) else body
+        writer.write_record(writer.create_warc_record(uri, kind, io.BytesIO(body), len(body), **options))
+    return buffer.getvalue()
+
+
 @dataclass
 class Hit:
     path: str
@@ -91,13 +111,13 @@ class Site:
 
     @property
     def paths(self):
-        """What was asked for, without robots.txt."""
-        return [hit.path for hit in self.hits if hit.path != "/robots.txt"]
+        """What was asked for, without the site's policy files."""
+        return [hit.path for hit in self.hits if hit.path not in POLICIES]
 
     def answer(self, hit):
         self.hits.append(hit)
         missing = Reply(status=404)
-        found = self.routes.get(hit.path, missing if hit.path == "/robots.txt" else self.routes.get("*", missing))
+        found = self.routes.get(hit.path, missing if hit.path in POLICIES else self.routes.get("*", missing))
         if isinstance(found, list):
             found = found.pop(0) if len(found) > 1 else found[0]
         found = found(hit) if callable(found) else found
@@ -116,9 +136,12 @@ class _Handler(BaseHTTPRequestHandler):
         body = reply.body.encode() if isinstance(reply.body, str) else reply.body
         self.send_response(reply.status)
         for name, value in {"Content-Type": reply.type, "Content-Length": len(body), **reply.headers}.items():
-            self.send_header(name, value)
+            for each in value if isinstance(value, list) else [value]:
+                self.send_header(name, each)
         self.end_headers()
         self.wfile.write(body)
+
+    do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
