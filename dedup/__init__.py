@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .cleaning.standalone import CleanResult, clean
-    from .duplicates.standalone import DedupResult, dedup
+    from .cleaning.stage import CleanResult, clean
+    from .duplicates.stage import DedupResult, dedup
 
 __all__ = ["CleanResult", "DedupResult", "clean", "dedup"]
 __getattr__ = exports(
     __name__,
     {
-        "clean": ".cleaning.standalone",
-        "CleanResult": ".cleaning.standalone",
-        "dedup": ".duplicates.standalone",
-        "DedupResult": ".duplicates.standalone",
+        "clean": ".cleaning.stage",
+        "CleanResult": ".cleaning.stage",
+        "dedup": ".duplicates.stage",
+        "DedupResult": ".duplicates.stage",
     },
 )

@@ -44,6 +44,25 @@ class Ledger:
         return asdict(self)
 
 
+@dataclass(frozen=True)
+class Filtered:
+    """The result of a stand-alone command that keeps some documents and drops the others."""
+
+    out: Path
+    dropped_out: Path
+    """The dropped documents, each with its `reason` and `detail`."""
+    sources: Mapping[str, Ledger]
+    """`received`, `kept`, and `dropped` by reason, for each file, folder or glob that was named."""
+
+    @property
+    def received(self) -> int:
+        return sum(ledger.received for ledger in self.sources.values())
+
+    @property
+    def kept(self) -> int:
+        return sum(ledger.kept for ledger in self.sources.values())
+
+
 def print_ledgers(ledgers: Mapping[str, Ledger]) -> None:
     rows = {**ledgers, "(all)": Ledger.total(ledgers.values())} if len(ledgers) > 1 else ledgers
     table(

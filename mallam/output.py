@@ -6,19 +6,15 @@ staging folder and records it there. The last output stays readable until the ne
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
-from .console import Progress
-from .executor import Executor
 from .files import FileEntry, describe, read_json, sync, write_json
 from .lease import Lease
 from .manifest import MANIFEST, PRUNED, Fingerprint, Format, Manifest, read_manifest
 
-Task = TypeVar("Task")
 _WORK = ".work"
 _PENDING = "pending.json"
 
@@ -128,40 +124,3 @@ def _has_size(path: Path, size: int) -> bool:
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     source.replace(target)
-
-
-@dataclass(frozen=True)
-class Job(Generic[Task]):
-    output: Output
-    key: str
-    task: Task
-    size: float = 1
-    """Its share of the progress bar."""
-
-
-def _call(work: Callable[[Task, Path], Part], arguments: tuple[Task, Path]) -> Part:
-    return work(*arguments)
-
-
-def run_jobs(
-    work: Callable[[Task, Path], Part],
-    jobs: Iterable[Job[Task]],
-    executor: Executor,
-    progress: Progress | None = None,
-) -> None:
-    """Runs `work(task, scratch)` for each job that its output lacks. Jobs of many outputs share the workers."""
-    running: list[tuple[Output, str, float]] = []
-
-    def missing() -> Iterable[tuple[Task, Path]]:
-        for job in jobs:
-            if job.key not in job.output.parts:
-                running.append((job.output, job.key, job.size))
-                yield job.task, job.output.scratch
-            elif progress:
-                progress.skip(job.size)
-
-    for part in executor.map(partial(_call, work), missing()):
-        output, key, size = running.pop(0)
-        output.add(key, part)
-        if progress:
-            progress.advance(size)

@@ -1,13 +1,14 @@
-"""The --out file of a stage that works alone: JSONL or Parquet, with the input's other fields back in place."""
+"""The formats of an --out file: JSONL or Parquet, with the input's other fields back in place.
 
-import contextlib
+Workers `encode` each piece's documents, the chunks are appended to a draft, and `finish` makes the draft a whole file.
+"""
+
 import gzip
 import itertools
 import json
-import tempfile
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import orjson
 import pyarrow as pa
@@ -15,15 +16,15 @@ import pyarrow.parquet as pq
 import zstandard
 
 from .column_types import Shape, arrow_type, widened
-from .documents import SCHEMA
 from .errors import UserError
-from .files import atomic_file, remove_partials
+
+Lines = bytes | memoryview
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet", ".ndjson", ".ndjson.gz", ".ndjson.zst")
 _OPTIONAL = ("url", "lang", "messages", "quality")
 
 
-def _suffix(out: Path) -> str:
+def suffix_of(out: Path) -> str:
     for suffix in _SUFFIXES:
         if out.name.lower().endswith(suffix):
             return out.name[-len(suffix) :]
@@ -32,17 +33,52 @@ def _suffix(out: Path) -> str:
 
 def beside(out: Path, label: str) -> Path:
     """kept.dropped.jsonl for kept.jsonl and "dropped"."""
-    suffix = _suffix(out)
+    suffix = suffix_of(out)
     return out.with_name(f"{out.name.removesuffix(suffix)}.{label}{suffix}")
 
 
-def check_out(out: Path, inputs: Iterable[Path], labels: Iterable[str] = ("dropped",)) -> None:
-    """Refuses, before any work, a name that is no known format or that would overwrite an input."""
-    written = {path.resolve() for path in (out, *(beside(out, label) for label in labels))}
-    if (clash := next((path for path in inputs if path.resolve() in written), None)) is not None:
-        raise UserError(f"--out {out} would overwrite the input {clash}. Choose another name or folder.")
-    if out.is_dir():
-        raise UserError(f"--out {out} is a folder. Name a file.")
+def encode(documents: "pa.Table | Lines", suffix: str) -> Lines:
+    """A chunk of a draft: JSON lines, compressed by themselves, or an Arrow stream that waits to become Parquet."""
+    if not len(documents):
+        return b""
+    if suffix != ".parquet":
+        return _compressed(json_lines(documents) if isinstance(documents, pa.Table) else documents, suffix)
+    assert isinstance(documents, pa.Table)
+    with pa.ipc.new_stream(buffer := pa.BufferOutputStream(), documents.schema) as stream:
+        stream.write_table(documents)
+    return bytes(buffer.getvalue())
+
+
+def finish(draft: Path, suffix: str, schema: pa.Schema) -> Path:
+    """Returns the finished file: the draft itself, or one beside it."""
+    finished = draft.with_suffix(".finished")
+    if suffix == ".parquet":
+        _write_parquet(draft, finished, schema)
+    elif draft.stat().st_size:
+        return draft
+    else:
+        finished.write_bytes(_compressed(b"", suffix))
+    return finished
+
+
+def holds_drops(path: Path) -> bool:
+    """Whether the file is one of dropped documents: it has no rows, or they have a `reason`."""
+    try:
+        if suffix_of(path).lower() == ".parquet":
+            return "reason" in (stored := pq.ParquetFile(path)).schema_arrow.names or not stored.metadata.num_rows
+        openers: dict[str, Any] = {".gz": gzip.open, ".zst": zstandard.open}
+        with openers.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8") as lines:
+            return not (first := lines.readline()) or bool(json.loads(first).get("reason"))
+    except (OSError, EOFError, ValueError, AttributeError, zstandard.ZstdError):
+        return False
+
+
+def _compressed(lines: Lines, suffix: str) -> Lines:
+    if suffix.endswith(".gz"):
+        return gzip.compress(lines, compresslevel=4, mtime=0)
+    if suffix.endswith(".zst"):  # with a size in its header, some readers would take the first frame for the file
+        return zstandard.ZstdCompressor(write_checksum=True, write_content_size=False).compress(lines)
+    return lines
 
 
 def json_lines(table: pa.Table) -> bytes:
@@ -70,62 +106,24 @@ def _free_name(name: str, taken: Container[str]) -> str:
     return _free_name(f"input_{name}", taken) if name in taken else name
 
 
-class DocumentWriter:
-    """For a `with` block. The file appears whole if the block ends well, and otherwise not at all."""
-
-    def __init__(self, out: Path) -> None:
-        self._out, self._suffix = out, _suffix(out).lower()
-        self.takes_lines = self._suffix != ".parquet"
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        remove_partials(self._out)
-        file: Any = self._stack.enter_context(atomic_file(self._out))
-        if self._suffix.endswith(".gz"):
-            file = self._stack.enter_context(gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0))
-        elif self._suffix.endswith(".zst"):
-            compressor = zstandard.ZstdCompressor(write_checksum=True)
-            file = self._stack.enter_context(compressor.stream_writer(file, closefd=False))
-        elif not self.takes_lines:
-            file = self._stack.enter_context(_parquet_sink(file, self._out.parent))
-        self._file = file
-        return self
-
-    def __exit__(self, *failure: Any) -> None:
-        self._stack.__exit__(*failure)
-
-    def write(self, table: pa.Table) -> None:
-        self._file.write(json_lines(table) if self.takes_lines else table)
-
-    def write_lines(self, lines: bytes | memoryview) -> None:
-        """Finished JSON lines, which a worker can make with `json_lines`. Only if `takes_lines`."""
-        self._file.write(lines)
-
-
-class _Spool:
-    """Holds the tables until every field's type is known: a Parquet file has one schema."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self._count = file, 0
-        self.schema = SCHEMA
-        self.used = {"id", "text", "source"}
-        self.shapes: dict[str, Shape] = {}
-
-    def write(self, table: pa.Table) -> None:
-        self.schema = table.schema
-        self.used |= {
-            name for name in table.column_names if name not in _OPTIONAL or table[name].null_count < len(table)
-        }
+def _write_parquet(draft: Path, path: Path, schema: pa.Schema) -> None:
+    """A Parquet file has one schema, so a first pass finds each field's type."""
+    used, shapes = {name for name in schema.names if name not in _OPTIONAL}, dict[str, Shape]()
+    for table in _tables(draft):
+        used |= {name for name in table.column_names if table[name].null_count < len(table)}
         for row in _other_fields(table):
             for name, value in row.items():
-                self.shapes[name] = widened(self.shapes.get(name), value)
-        with pa.ipc.new_stream(self._file, table.schema) as stream:
-            stream.write_table(table)
-        self._count += 1
+                shapes[name] = widened(shapes.get(name), value)
+    types = {name: arrow_type(shape) for name, shape in shapes.items() if name != "id"}
+    with pq.ParquetWriter(path, _expanded(schema.empty_table(), used, types).schema, compression="zstd") as writer:
+        for table in _tables(draft):
+            writer.write_table(_expanded(table, used, types).combine_chunks())
 
-    def tables(self) -> Iterator[pa.Table]:
-        self._file.seek(0)
-        return (pa.ipc.open_stream(self._file).read_all() for _ in range(self._count))
+
+def _tables(draft: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(str(draft)) as file:
+        while file.tell() < file.size():
+            yield pa.ipc.open_stream(file).read_all()
 
 
 def _other_fields(table: pa.Table) -> list[dict[str, Any]]:
@@ -141,15 +139,3 @@ def _expanded(table: pa.Table, used: set[str], types: dict[str, pa.DataType | No
             values = [value if value is None else json.dumps(value, ensure_ascii=False) for value in values]
         table = table.append_column(_free_name(name, table.column_names), pa.array(values, kind or pa.string()))
     return table
-
-
-@contextlib.contextmanager
-def _parquet_sink(file: Any, folder: Path) -> Iterator[_Spool]:
-    with tempfile.TemporaryFile(dir=folder) as scratch:
-        yield (spool := _Spool(scratch))
-        types = {name: arrow_type(shape) for name, shape in spool.shapes.items() if name != "id"}
-        schema = _expanded(spool.schema.empty_table(), spool.used, types).schema
-        with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-            for table in spool.tables():
-                if len(table):
-                    writer.write_table(_expanded(table, spool.used, types).combine_chunks())

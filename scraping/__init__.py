@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .standalone import scrape
+    from .stage import scrape
 
 __all__ = ["scrape"]
-__getattr__ = exports(__name__, {"scrape": ".standalone"})
+__getattr__ = exports(__name__, {"scrape": ".stage"})

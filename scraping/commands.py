@@ -74,7 +74,7 @@ def _alone(
 
         preview(inputs, settings, validated(CrawlConfig, {"contact": contact}))
     else:
-        from . import standalone
+        from . import stage
 
-        ledger = standalone.scrape(inputs, out, contact=contact, refresh=refresh, workers=workers, **settings)
+        ledger = stage.scrape(inputs, out, contact=contact, refresh=refresh, workers=workers, **settings)
         print_ledgers({str(out): ledger})

@@ -22,7 +22,7 @@ from .extract.documents import Row, dropped, rows_of
 from .outcome import Failures, require_documents
 from .sources.crawled import why_not_kept
 from .sources.local import file_batches
-from .standalone import sources_of
+from .stage import sources_of
 
 _LINKS_SHOWN = 10
 _DOCUMENTS_SHOWN = 20

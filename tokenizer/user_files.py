@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mallam.errors import UserError
 from mallam.files import content_checksums, digest_of, expand_home
-from mallam.readers import InputFile, ReadOptions, blocks, find_files, source_name
+from mallam.inputs import Paths, name_sources, source_files
+from mallam.readers import InputFile, ReadOptions, blocks
 from mallam.readers.finding import plain_bytes
-from mallam.standalone import Paths, listed
 
 from .windows import Corpus, Window, in_windows
 
@@ -24,23 +24,7 @@ def output_folder(out: str | Path) -> Path:
 
 
 def files_by_source(patterns: Paths, own: Sequence[Path] = ()) -> dict[str, list[InputFile]]:
-    """Each named file, folder or glob is a source. Those of one name are joined.
-
-    The command's `own` folders may lie within a named one, and are not read as text.
-    """
-    grouped: dict[str, list[str]] = {}
-    for pattern in listed(patterns):
-        grouped.setdefault(source_name(pattern), []).append(pattern)
-    return {name: _files_outside(group, own) for name, group in grouped.items()}
-
-
-def _files_outside(patterns: Sequence[str], own: Sequence[Path]) -> list[InputFile]:
-    named = [expand_home(pattern).resolve() for pattern in patterns]
-    if both := next((folder for folder in own if folder in named), None):
-        raise UserError(f"{both} is named as text to read, and also as --out or --tokenizer. Keep the two apart.")
-    inner = [folder for folder in own if not any(path.is_relative_to(folder) for path in named)]
-    files = find_files(patterns, portable=True)
-    return [file for file in files if not any(map(file.path.resolve().is_relative_to, inner))]
+    return source_files(name_sources(patterns), own)
 
 
 def digests_of(sources: Mapping[str, Sequence[InputFile]], options: ReadOptions, out: Path) -> dict[str, str]:

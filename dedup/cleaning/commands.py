@@ -6,7 +6,6 @@ import typer
 
 from mallam import options
 from mallam.console import say
-from mallam.quick_start import start_quickly
 
 
 def clean(
@@ -53,7 +52,6 @@ def clean(
     of_source = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     of_source |= options.given(profile=profile, languages=_split(language))
     if options.stands_alone(files, out, config, set_):
-        start_quickly("clean", with_kernels=not function)
         _clean_files(files, out, **settings, **of_source, workers=workers)
     else:
         from mallam.pipeline import run_stage
@@ -68,10 +66,10 @@ def _split(values: list[str] | None) -> list[str] | None:
 
 
 def _clean_files(files: Any, out: Any, **flags: Any) -> None:
-    from . import standalone
+    from . import stage
     from .tally import Tally, print_tallies
 
-    result = standalone.clean(files, out, **flags)
+    result = stage.clean(files, out, **flags)
     print_tallies(result.rules)
     if unread := result.received - Tally.total(result.rules.values()).documents.total():
         say(f"{unread:,} more rows were empty, not text, or bad and skipped.")

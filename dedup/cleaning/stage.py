@@ -1,31 +1,115 @@
-"""The clean stage: documents/ to clean/, a folder a source."""
+"""The clean stage: documents/ to clean/ in a run, or files to --out. Heavy modules load only when there is work."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 from mallam import manifest
 from mallam.config import RunConfig
-from mallam.errors import UserError
-from mallam.files import content_checksums, digest_of
-from mallam.lease import Lease
-from mallam.ledger import DOCUMENTS, SourceFolder, commit_sources, committed_sources, readable_sources
+from mallam.config.data import CleanConfig, Profile
+from mallam.config.load import validated
+from mallam.errors import UserError, nearest_hint
+from mallam.executor import local_executor, open_executor
+from mallam.files import describe, digest_of
+from mallam.inputs import Input, Paths, Piece, file_inputs, refuse_changed, split_settings, stored_inputs, total_size
+from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, readable_sources
 from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
 from mallam.readers import find_files
-from mallam.rules import wanted_fingerprint
+from mallam.readers.finding import mostly_code
+from mallam.rules import has_checkpoints, wanted_fingerprint, with_rules
+from mallam.stage import Job, Runner
 
 from .functions import NamedFunction
-from .keep_list import check_keep_list
-from .tally import Tally, print_tallies
+from .tally import MIN_DOCUMENTS_TO_COUNT, Tally, print_tallies
+
+if TYPE_CHECKING:
+    from mallam.sinks import Result
+
+    from .cleaner import Cleaner
+    from .transforms import Function
+
+_LEARNT = "what clean learnt from all sources"
+
+
+def _clean(
+    runner: Runner, inputs: Sequence[Input], cleaners: Mapping[str, "Cleaner"], wanted: Mapping[str, Fingerprint]
+) -> dict[str, Tally]:
+    """Learns from all the inputs, then cleans and commits the `wanted` ones that are out of date."""
+    sampling = (Job(each.name, partial(_sample, cleaners[each.name]), each.pieces()) for each in inputs)
+    samples = (sample for _, sample in runner.map("learning", sampling, total_size(inputs)))
+    learnt = cleaners[inputs[0].name].learn(samples)
+    digest, tallies = learnt.digest, {}
+    opened = {name for name, fingerprint in wanted.items() if runner.open(name, _with_learnt(fingerprint, digest))}
+    stale = [each for each in inputs if each.name in opened]
+    jobs = (
+        Job(each.name, partial(_clean_piece, replace(cleaners[each.name], learnt=learnt)), each.pieces())
+        for each in stale
+    )
+    runner.write("clean", jobs, total_size(stale))
+    for name in runner.outputs:
+        tallies[name] = Tally.total(Tally(**details["rules"]) for details in runner.details(name))
+        runner.commit_source(name, {"rules": tallies[name].to_json()})
+    return tallies
+
+
+def _sample(cleaner: "Cleaner", piece: Piece) -> Any:
+    return cleaner.sample(piece.read(full=False).documents)
+
+
+def _clean_piece(cleaner: "Cleaner", piece: Piece) -> "Result":
+    import pyarrow as pa
+
+    from mallam.sinks import Result
+
+    rows = piece.read()
+    kept, dropped, tally = cleaner.clean(rows.documents)
+    return Result.of(rows.received, kept, pa.concat_tables([dropped, rows.skipped]), rules=tally.to_json())
+
+
+def _with_learnt(fingerprint: Fingerprint, digest: str | None) -> Fingerprint:
+    return replace(fingerprint, inputs={**fingerprint.inputs, _LEARNT: digest}) if digest else fingerprint
+
+
+def _own_files(settings: CleanConfig) -> dict[str, str]:
+    """Digests of the user's functions, benchmarks and samples, under names that hold no folder."""
+
+    def checksums(path: Path) -> list[str]:
+        return [describe(file.path).checksum for file in find_files([path])]
+
+    functions = [NamedFunction.read(reference) for reference in settings.functions]
+    digests = {f"function {number}, {each.label},": each.digest for number, each in enumerate(functions, 1)}
+    for number, benchmark in enumerate(settings.benchmarks, 1):
+        digests[f"benchmark {number}, {benchmark.path.name},"] = digest_of(
+            [checksums(benchmark.path), benchmark.fields]
+        )
+    return digests | {name: digest_of(checksums(path)) for name, path in settings.files.items()}
+
+
+def _fingerprint(
+    settings: CleanConfig, name: str, profile: Profile, languages: Sequence[str], inputs: Mapping[str, str]
+) -> Fingerprint:
+    """`max_loss` is left out: it changes no document, so accepting a loss redoes nothing."""
+    apart: dict[str, Any] = dict.fromkeys(("max_loss", "profiles", "functions", "benchmarks", "language_samples"), True)
+    shared = settings.model_dump(mode="json", exclude_defaults=True, exclude=apart | {"quality": {"sample"}})
+    limits = getattr(settings.profiles, profile).model_dump(mode="json", exclude_defaults=True)
+    source = {"profile": profile, "languages": list(languages)}
+    return Fingerprint({"clean": shared | {"profiles": {profile: limits}}, "sources": {name: source}}, inputs)
+
+
+# In a run
 
 
 def check(config: RunConfig) -> None:
+    settings = config.clean
     for name, source in config.sources.items():
         if source.languages:
-            check_keep_list(f"sources.{name}.languages", source.languages, config.clean.language_words)
-    _own_files(config)
-    settings = config.clean
-    # These load heavy modules, which a stage with nothing to do can spare itself.
-    if (settings.functions or settings.benchmarks or settings.patterns) and why_outdated(config):
+            settings.check_keep_list(f"sources.{name}.languages", source.languages)
+    # The cleaner loads heavy modules, which a stage with nothing to do can spare itself.
+    if (_own_files(settings) or settings.patterns or settings.strip) and why_outdated(config):
         from .cleaner import Cleaner
 
         Cleaner.of(settings)
@@ -35,12 +119,11 @@ def why_outdated(config: RunConfig) -> str | None:
     sources = committed_sources(config.data_dir / "documents")
     if sources is None or sources.keys() != config.sources.keys():
         return "scrape has not finished"
-    folder = config.data_dir / "clean"
     fingerprints = _fingerprints(config, sources)
-    reason = manifest.why_outdated(folder, DOCUMENTS, _stage_fingerprint(fingerprints))
+    reason = manifest.why_outdated(config.data_dir / "clean", DOCUMENTS, _stage_fingerprint(fingerprints))
     for name, fingerprint in fingerprints.items():
-        reason = reason or manifest.why_outdated(folder / name, DOCUMENTS, fingerprint)
-    if reason is None and _losses(config, _tallies(config, sources)):
+        reason = reason or _why_source_outdated(config, name, fingerprint)
+    if reason is None and _losses(config, _tallies(config)):
         return "a source lost more than clean.max_loss"
     return reason
 
@@ -48,36 +131,55 @@ def why_outdated(config: RunConfig) -> str | None:
 def run(config: RunConfig) -> None:
     if why_outdated(config) is None:
         return
+    from mallam.sinks import FolderSink
+
+    from .cleaner import Cleaner
+
     sources, folder = readable_sources(config.data_dir / "documents"), config.data_dir / "clean"
     if sources.keys() != config.sources.keys():
         raise UserError(
             f"{config.data_dir / 'documents'} holds other sources than the run file. Run `mallam scrape` first."
         )
+    inputs, common = stored_inputs(sources), Cleaner.of(config.clean)
+    cleaners = {
+        name: replace(common, profile=source.profile, languages=source.languages)
+        for name, source in config.sources.items()
+    }
     fingerprints = _fingerprints(config, sources)
-    with Lease(folder) as lease:
-        stale = {
-            name: fingerprint
-            for name, fingerprint in fingerprints.items()
-            if manifest.why_outdated(folder / name, DOCUMENTS, fingerprint) or (folder / name / PRUNED).exists()
-        }
-        # From here until the commit, dedup must not take the folder for finished.
-        (folder / MANIFEST).unlink(missing_ok=True)
-        if stale:
-            from .parts import clean_sources
-
-            clean_sources(config, [sources[name] for name in stale], stale, lease)
-        print_tallies(tallies := _tallies(config, sources))
+    # What is learnt from new text must not alter the sources that a run in progress trains on.
+    wanted = {
+        name: fingerprint
+        for name, fingerprint in fingerprints.items()
+        if not has_checkpoints(config.run_dir)
+        or _why_source_outdated(config, name, fingerprint)
+        or (folder / name / PRUNED).exists()
+    }
+    with Runner(FolderSink(folder), open_executor(config, common.suits_threads(total_size(inputs) or 0))) as runner:
+        _clean(runner, inputs, cleaners, wanted)
+        print_tallies(tallies := _tallies(config))
         if losses := _losses(config, tallies):
+            (folder / MANIFEST).unlink(missing_ok=True)
             raise UserError(
                 f"{'; '.join(losses)}. That is more than clean.max_loss ({config.clean.max_loss}). "
                 f"See why in {folder}/SOURCE/dropped-*.parquet. Then change the source's `profile` or `languages`, "
                 "turn a rule off with clean.skip, or accept the loss with --set clean.max_loss=1."
             )
-        commit_sources(lease, _stage_fingerprint(fingerprints), sources)
+        runner.commit(sources, _stage_fingerprint(fingerprints))
 
 
-def _tallies(config: RunConfig, sources: Mapping[str, SourceFolder]) -> dict[str, Tally]:
-    manifests = {name: read_manifest(config.data_dir / "clean" / name, DOCUMENTS) for name in sources}
+def _why_source_outdated(config: RunConfig, name: str, fingerprint: Fingerprint) -> str | None:
+    folder = config.data_dir / "clean" / name
+    return manifest.why_outdated(folder, DOCUMENTS, _with_stored_learnt(fingerprint, folder))
+
+
+def _with_stored_learnt(fingerprint: Fingerprint, folder: Path) -> Fingerprint:
+    """What is learnt is known only after a pass over all the text, so the stored digest stands in for it."""
+    stored = read_manifest(folder, DOCUMENTS)
+    return _with_learnt(fingerprint, stored.fingerprint.inputs.get(_LEARNT) if stored else None)
+
+
+def _tallies(config: RunConfig) -> dict[str, Tally]:
+    manifests = {name: read_manifest(config.data_dir / "clean" / name, DOCUMENTS) for name in config.sources}
     return {name: Tally(**found.details["rules"]) for name, found in manifests.items() if found}
 
 
@@ -86,31 +188,15 @@ def _losses(config: RunConfig, tallies: Mapping[str, Tally]) -> list[str]:
     return [f"'{name}' would lose {loss}" for name, loss in losses.items() if loss]
 
 
-def _own_files(config: RunConfig) -> dict[str, str]:
-    """Digests of the user's functions and benchmarks, under names that hold no folder."""
-    functions = [NamedFunction.read(reference) for reference in config.clean.functions]
-    digests = {f"function {number}, {each.label},": each.digest for number, each in enumerate(functions, 1)}
-    for number, benchmark in enumerate(config.clean.benchmarks, 1):
-        paths = [file.path for file in find_files([benchmark.path])]
-        checksums = content_checksums(paths, config.data_dir / "clean" / f".benchmark-{number}.json")
-        digests[f"benchmark {number}, {benchmark.path.name},"] = digest_of([checksums, benchmark.fields])
-    return digests
-
-
 def _fingerprints(config: RunConfig, sources: Mapping[str, SourceFolder]) -> dict[str, Fingerprint]:
-    """`max_loss` is left out: it changes no document, so accepting a loss redoes nothing."""
-    unshared = {"max_loss", "profiles", "functions", "benchmarks"}
-    shared = config.clean.model_dump(mode="json", exclude_defaults=True, exclude=unshared)
-    own_files, fingerprints = _own_files(config), {}
+    """Each source's, without what is learnt."""
+    own_files, fingerprints = _own_files(config.clean), {}
     for name, documents in sources.items():
-        source = config.sources[name]
-        limits = getattr(config.clean.profiles, source.profile).model_dump(mode="json", exclude_defaults=True)
-        settings = {
-            "clean": shared | {"profiles": {source.profile: limits}},
-            "sources": {name: {"profile": source.profile, "languages": list(source.languages)}},
-        }
-        fingerprint = Fingerprint(settings, {f"the text of {name}": documents.digest, **own_files})
-        fingerprints[name] = wanted_fingerprint(config, "clean", config.data_dir / "clean" / name, fingerprint)
+        source, folder = config.sources[name], config.data_dir / "clean" / name
+        inputs = {f"the text of {name}": documents.digest, **own_files}
+        fingerprint = _fingerprint(config.clean, name, source.profile, source.languages, inputs)
+        fingerprint = wanted_fingerprint(config, "clean", folder, _with_stored_learnt(fingerprint, folder))
+        fingerprints[name] = replace(fingerprint, inputs=inputs)
     return fingerprints
 
 
@@ -127,3 +213,87 @@ def _stage_fingerprint(fingerprints: Mapping[str, Fingerprint]) -> Fingerprint:
 
 def _union(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {key: value for mapping in mappings for key, value in mapping.items()}
+
+
+# Alone
+
+
+@dataclass(frozen=True)
+class CleanResult(Filtered):
+    rules: Mapping[str, Tally]
+    """For each source, `outcomes` and `changes` by script and rule, and the kept documents' `languages`."""
+
+
+def clean(
+    files: Paths,
+    out: str | os.PathLike[str],
+    *,
+    profile: Profile | None = None,
+    languages: str | Sequence[str] = (),
+    functions: Sequence["str | Function"] = (),
+    workers: int | None = None,
+    **settings: Any,
+) -> CleanResult:
+    """Writes to `out` the documents that pass the rules, repaired and with their `lang`.
+
+    The suffix of `out` picks JSONL (plain, .gz or .zst) or Parquet. `settings` are the keys of a run file's `clean`
+    section and those that say how to read files. `functions` may also hold the functions themselves. Bad input raises
+    `UserError`. After a kill, the same call goes on from the last finished piece.
+    """
+    from mallam.sinks import FileSink
+
+    options, config = split_settings(settings, CleanConfig)
+    inputs = file_inputs(files, options)
+    sink = FileSink(out, found := [file for each in inputs for file in each.files])
+    common = _cleaner(config, profile, languages, functions)
+    cleaners = {each.name: replace(common, profile=profile or _likely_profile(each)) for each in inputs}
+    # A function object has no digest, so its results are never reused.
+    code = [each.digest if isinstance(each, NamedFunction) else secrets.token_hex() for each in common.functions]
+    own_files, wanted = _own_files(config) | {"functions": digest_of(code)}, {}
+    for each in inputs:
+        digests = {"its files": each.digest, **own_files}
+        fingerprint = _fingerprint(config, each.name, cleaners[each.name].profile, common.languages, digests)
+        wanted[each.name] = with_rules("clean", fingerprint)
+    threads = common.suits_threads(sum(file.path.stat().st_size for file in found))
+    with Runner(sink, local_executor(workers, threads)) as runner:
+        tallies = _clean(runner, inputs, cleaners, wanted)
+        refuse_changed(inputs)
+        if loss := _loss_alone(tallies, config.max_loss):
+            raise UserError(
+                f"{loss}. That is more than max_loss ({config.max_loss}), so {out} was not written. "
+                f"See why in {sink.publish_drops(runner.lease)}. Then change --profile or --language, turn a rule off "
+                "with --skip, or accept the loss with --max-loss 1."
+            )
+        runner.commit(wanted)
+    return CleanResult(sink.out, sink.dropped_out, {name: runner.ledger(name) for name in wanted}, tallies)
+
+
+def _cleaner(
+    config: CleanConfig, profile: str | None, languages: str | Sequence[str], functions: Sequence["str | Function"]
+) -> "Cleaner":
+    from .cleaner import Cleaner
+
+    if profile is not None and profile not in get_args(Profile):
+        raise UserError(f"There is no profile '{profile}'. {nearest_hint(profile, get_args(Profile))}")
+    keep = [languages] if isinstance(languages, str) else list(languages)
+    config.check_keep_list("The list of languages", keep)
+    named = [
+        validated(CleanConfig, {"functions": each}).functions[0] if isinstance(each, str) else each
+        for each in functions
+    ]
+    return replace(Cleaner.of(config, named), languages=keep)
+
+
+def _likely_profile(source: Input) -> Profile:
+    return "code" if mostly_code(file.path for file in source.files) else "prose"
+
+
+def _loss_alone(tallies: Mapping[str, Tally], max_loss: float) -> str | None:
+    """A file of a few documents, such as one page among many, is judged only as a part of the whole."""
+    judged = {
+        f"'{name}'": tally for name, tally in tallies.items() if tally.documents.total() >= MIN_DOCUMENTS_TO_COUNT
+    }
+    for name, tally in (judged | {"The input": Tally.total(tallies.values())}).items():
+        if loss := tally.excessive_loss(max_loss):
+            return f"{name} would lose {loss}"
+    return None

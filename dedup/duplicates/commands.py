@@ -6,7 +6,6 @@ import typer
 
 from mallam import options
 from mallam.console import human_bytes, say
-from mallam.quick_start import start_quickly
 
 
 def dedup(
@@ -38,7 +37,6 @@ def dedup(
     settings |= {"near": False} if exact_only else {}
     reading = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     if options.stands_alone(files, out, config, set_):
-        start_quickly("dedup", with_kernels=True)
         _dedup_files(files, out, **settings, **reading, workers=workers)
     else:
         from mallam.pipeline import run_stage
@@ -50,9 +48,9 @@ def dedup(
 def _dedup_files(files: Any, out: Any, **flags: Any) -> None:
     from mallam.ledger import print_ledgers
 
-    from . import standalone
+    from . import stage
 
-    result = standalone.dedup(files, out, **flags)
+    result = stage.dedup(files, out, **flags)
     print_ledgers(result.sources)
     say(f"Compared {result.pairs_compared:,} pairs, for which {human_bytes(result.bytes_read_again)} was read again.")
     say(f"Kept {result.kept:,} of {result.received:,} in {result.out}. The removals are in {result.dropped_out}.")

@@ -1,49 +1,50 @@
 """A user's own files as pieces. JSON lines are parsed once: later passes read only the lines that they need."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mallam.documents import DROPPED_SCHEMA, utf8_buffers
+from mallam.documents import DROPPED_SCHEMA, text_bytes, utf8_buffers, with_column
 from mallam.errors import UserError
-from mallam.files import digest_of
-from mallam.readers import Block, InputFile, ReadOptions, blocks
+from mallam.inputs import Input, Piece, StoredPiece
+from mallam.ledger import Ledger
+from mallam.readers import Block
 from mallam.readers.json_lines import LineBlock, is_utf8, split_lines
 from mallam.readers.streams import decode
+from mallam.sinks import Result
 
 from .disk import read_ranges
 from .scanning import scan
-from .signatures import Places
+from .signatures import Places, Span
+from .verdicts import Verdicts
 
-BLOCK_BYTES = 4 << 20
 _NO_ROWS = DROPPED_SCHEMA.empty_table()
 
 
-def state_of(files: Iterable[InputFile]) -> str:
-    """Differs once a file has been written to, without reading it."""
-    found = ((file, file.path.stat()) for file in files)
-    return digest_of(
-        [(str(file.path), file.name, now.st_size, now.st_mtime_ns, now.st_ctime_ns) for file, now in found]
-    )
-
-
-def cut_pieces(sources: Mapping[str, Sequence[InputFile]], options: ReadOptions, spool: Path) -> Iterator["FilePiece"]:
+def keyed_pieces(inputs: Sequence[Input], spool: Path) -> Iterator["KeyedPiece"]:
     """What cannot be read again in place, such as a compressed file, is kept under `spool`."""
-    for index, (name, files) in enumerate(sources.items()):
-        state = digest_of([state_of(files), options.model_dump(), BLOCK_BYTES])
-        for number, block in enumerate(blocks(files, name, options, BLOCK_BYTES)):
-            yield FilePiece(index, f"{state}-{number}", block.spooled(spool / f"block-{index}-{number}"))
+    for index, source in enumerate(inputs):
+        for number, piece in enumerate(source.pieces()):
+            if isinstance(piece, StoredPiece):
+                yield KeyedPiece(index, piece.entry.checksum, piece)
+            else:
+                assert isinstance(piece, Block)
+                yield KeyedPiece(index, f"{source.digest}-{number}", piece.spooled(spool / f"block-{index}-{number}"))
 
 
 @dataclass(frozen=True)
-class FilePiece:
+class KeyedPiece:
     source: int
+    """Its source's place among the sources."""
     key: str
-    block: Block
+    """Differs whenever the documents do. It names the signature file."""
+    block: Piece
 
     @property
     def size(self) -> int:
@@ -81,12 +82,33 @@ class FilePiece:
             rows = self.block.read()
             numbers, skipped = np.delete(numbers, list(rows.skipped_at)), rows.skipped
         if len(numbers) != documents:
-            raise changed_meanwhile(self.block.name)
+            raise UserError(f"{self.block.name} changed while it was being read. Run the command again.")
         return Lines(self.block, content, bounds[numbers], bounds[numbers + 1], skipped)
 
 
-def changed_meanwhile(name: str) -> UserError:
-    return UserError(f"{name} changed while it was being read. Run the command again once it is complete.")
+class SignedPiece(NamedTuple):
+    piece: KeyedPiece
+    span: Span
+
+    @property
+    def size(self) -> int:
+        return self.piece.size
+
+
+def split(verdicts: Verdicts, names: Sequence[str], as_lines: bool, signed: SignedPiece) -> Result:
+    """Divides a piece into its kept documents and its dropped ones."""
+    piece, span = signed
+    removals = verdicts.removals(span.documents)
+    if as_lines and (lines := piece.lines(len(span.rows), span.places())):
+        kept, skipped = lines.copy(removals.stays), lines.skipped
+        removed = with_column(lines.parse(~removals.stays, full=True), "id", span.ids().take(removals.rows))
+    else:
+        rows = piece.block.read()
+        kept, skipped, removed = rows.documents.filter(removals.stays), rows.skipped, rows.documents.take(removals.rows)
+    dropped = pa.concat_tables([removals.explained(removed, names), skipped], promote_options="default")
+    reasons = dict(sorted(Counter(dropped["reason"].to_pylist()).items()))
+    kept_bytes = span.file.text_bytes - text_bytes(removed)
+    return Result(kept, dropped, Ledger(len(span.rows) + len(skipped), int(removals.stays.sum()), kept_bytes, reasons))
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mallam.errors import UserError
-from mallam.executor import Executor
 from mallam.files import FileEntry, content_checksums
 from mallam.lease import Lease, LeaseLost
 from mallam.ledger import Ledger
 from mallam.manifest import Fingerprint, Format, Manifest, damage, read_manifest, why_outdated
-from mallam.output import Job, Output, Part, run_jobs
+from mallam.output import Output, Part
 
 FORMAT = Format("words", 1)
 
@@ -30,7 +29,9 @@ def make(folder, word, count, calls=None):
 
     with Lease(folder) as lease:
         output = Output(folder, FORMAT, fingerprint(word), lease)
-        run_jobs(work, [Job(output, str(number), number) for number in range(count)], Executor())
+        for number in range(count):
+            if str(number) not in output.parts:
+                output.add(str(number), work(number, output.scratch))
         return output.commit()
 
 

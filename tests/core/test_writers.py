@@ -1,11 +1,16 @@
 import json
+import os
+import time
 
 import pyarrow.parquet as pq
 import pytest
 
 from mallam.errors import UserError
+from mallam.executor import local_executor
+from mallam.manifest import Fingerprint
 from mallam.readers import blocks, find_files
-from mallam.writers import DocumentWriter, check_out
+from mallam.sinks import FileSink, Result
+from mallam.stage import Job, Runner
 
 ROWS = [
     {"id": 1, "text": "satu", "source": "akhbar", "year": 2020, "tags": ["a"], "odd": 1},
@@ -14,9 +19,15 @@ ROWS = [
 
 
 def copy(source, out, block_bytes=10):
-    with DocumentWriter(out) as writer:
-        for block in blocks(find_files([source]), "s", block_bytes=block_bytes):
-            writer.write(block.read().documents)
+    def read(block):
+        rows = block.read()
+        return Result.of(rows.received, rows.documents, rows.skipped)
+
+    files = find_files([source])
+    with Runner(FileSink(out, files), local_executor(1)) as runner:
+        runner.open("s", Fingerprint())
+        runner.write("copy", [Job("s", read, blocks(files, "s", block_bytes=block_bytes))], None)
+        runner.commit(["s"])
 
 
 @pytest.fixture
@@ -61,15 +72,34 @@ def test_parquet_changes_no_value_wherever_the_blocks_are_cut(source, tmp_path, 
 
 
 def test_a_failure_leaves_the_last_output(source, tmp_path):
-    (out := tmp_path / "out.jsonl").write_text("old")
-    source.write_text(source.read_text() + "{broken\n")
+    copy(source, out := tmp_path / "out.jsonl")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*out*")}
+    source.write_text('{"text": "tiga"}\n{broken\n')
     with pytest.raises(UserError):
         copy(source, out)
-    assert out.read_text() == "old" and sorted(tmp_path.iterdir()) == [source, out]
+    assert {path: path.read_bytes() for path in tmp_path.glob("*out*")} == before
 
 
 def test_an_input_is_never_overwritten(source):
     with pytest.raises(UserError, match="would overwrite the input"):
-        check_out(source, [source])
+        copy(source, source)
     with pytest.raises(UserError, match="end the name with"):
-        check_out(source.with_suffix(".xlsx"), [source])
+        copy(source, source.with_suffix(".xlsx"))
+
+
+@pytest.mark.parametrize("command", ["scrape", "clean", "dedup"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.dropped.jsonl"])
+def test_a_file_that_mallam_did_not_make_is_never_overwritten(source, tmp_path, cli, command, name):
+    (theirs := tmp_path / name).write_text('{"text": "a week of labelling"}\n')
+    assert f"{theirs} exists" in cli(command, source, "--out", tmp_path / "out.jsonl", status=2).stderr
+    assert theirs.read_text() == '{"text": "a week of labelling"}\n'
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet"])
+def test_an_earlier_result_is_replaced_unless_it_was_edited_since(source, tmp_path, suffix):
+    source.write_text(source.read_text() + '{"text": ""}\n')
+    for _ in range(2):
+        copy(source, out := tmp_path / f"out{suffix}")
+    os.utime(out, (time.time() + 600,) * 2)
+    with pytest.raises(UserError, match="Delete it, or choose another --out"):
+        copy(source, out)

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -72,15 +70,6 @@ def test_a_given_tokenizer_that_loses_text_is_warned_of_and_no_neighbour_stands_
     command = "pack", data, "--out", data.parent / "out", "--workers", 1, "--tokenizer"
     assert "changes some text" in cli(*command, given).stderr
     assert "other.json alone" in cli(*command, given / "other.json", status=2).stderr
-
-
-def test_the_command_starts_without_pandas_and_leaves_it_to_others(data, tokenizer):
-    script = (
-        "import importlib.util, sys; from mallam.cli import main\n"
-        "print(main(), 'pandas' in sys.modules); importlib.util.find_spec('pandas')"
-    )
-    command = [sys.executable, "-c", script, "pack", data, "--tokenizer", tokenizer, "--out", data.parent / "out"]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-2:] == ["0", "False"]
 
 
 def test_a_named_encoding_gives_the_same_shards_as_utf_8(tokenizer, tmp_path, cli):

@@ -6,7 +6,6 @@ import typer
 
 from mallam import options
 from mallam.errors import UserError
-from mallam.quick_start import start_quickly
 
 
 def pack(
@@ -32,7 +31,6 @@ def pack(
     if options.stands_alone(files, out, config, set_):
         if tokenizer is None:
             raise UserError("Name a tokenizer with --tokenizer DIR. `mallam tokenizer FILE... --out DIR` makes one.")
-        start_quickly("pack")
         from . import standalone
 
         assert files and out

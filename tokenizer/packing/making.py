@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from mallam.console import Progress, say, table, warn
 from mallam.errors import UserError
 from mallam.executor import Executor
 from mallam.lease import Lease
-from mallam.output import Job, Output, run_jobs
+from mallam.output import Output, Part
 from mallam.shards.catalog import SHARDS, Catalog, Counts
 from mallam.shards.claims import refuse_changing
 from mallam.shards.folder import commit_folder, commit_source, training_digest, training_shards
@@ -52,24 +54,40 @@ def _pack(plan: Plan, corpus: Corpus, executor: Executor, outputs: Mapping[str, 
     if settings.fraction:
         held_out = {name: s.held_out(settings) for name, s in survey(corpus, outputs, settings, executor).items()}
     packer = Packer(plan.pack, plan.tokenizer, plan.tokenizer_digest)
-    with Progress("packing", corpus.size(outputs)) as progress:
-        run_jobs(packer, _jobs(corpus, outputs, held_out), executor, progress)
+    _run("packing", packer, corpus, outputs, held_out, executor)
     parts = [(output, key, part.details) for output in outputs.values() for key, part in output.parts.items()]
     if doubt := next((notes["doubt"] for _, _, notes in parts if notes.get("doubt")), None):
         warn(f"Encoded with `tokenizers`, which is slower, and not with gigatoken: {doubt}.")
         for output, key, notes in parts:
             if notes.get("fast"):
                 del output.parts[key]
-        with Progress("packing again", corpus.size(outputs)) as progress:
-            run_jobs(replace(packer, allow_fast=False), _jobs(corpus, outputs, held_out), executor, progress)
+        _run("packing again", replace(packer, allow_fast=False), corpus, outputs, held_out, executor)
 
 
-def _jobs(corpus: Corpus, outputs: Mapping[str, Output], held_out: Mapping[str, HeldOut]) -> Iterator[Job[Task]]:
-    for name, output in outputs.items():
-        for window in corpus.windows([name]):
-            yield Job(output, str(window.number), (window, held_out[name].limit), window.size)
-        if held_out[name].documents:
-            yield Job(output, "held out", held_out[name].documents, 0)
+def _run(
+    label: str,
+    packer: Packer,
+    corpus: Corpus,
+    outputs: Mapping[str, Output],
+    held_out: Mapping[str, HeldOut],
+    executor: Executor,
+) -> None:
+    def tasks() -> Iterator[tuple[str, str, Task, Path]]:
+        for name, output in outputs.items():
+            for window in corpus.windows([name]):
+                yield name, str(window.number), (window, held_out[name].limit), output.scratch
+            if held_out[name].documents:
+                yield name, "held out", held_out[name].documents, output.scratch
+
+    missing = (task for task in tasks() if task[1] not in outputs[task[0]].parts)
+    with Progress(label, unit="windows") as progress:
+        for name, key, part in executor.map(partial(_call, packer), missing):
+            outputs[name].add(key, part)
+            progress.advance()
+
+
+def _call(packer: Packer, task: tuple[str, str, Task, Path]) -> tuple[str, str, Part]:
+    return task[0], task[1], packer(task[2], task[3])
 
 
 def show(catalog: Catalog) -> None:

@@ -11,9 +11,8 @@ from mallam.console import warn
 from mallam.errors import UserError
 from mallam.executor import local_executor
 from mallam.manifest import MANIFEST
-from mallam.readers import InputFile
+from mallam.readers import InputFile, ReadOptions
 from mallam.shards.catalog import Catalog, read_catalog
-from mallam.standalone import read_options
 
 from .. import existing
 from ..user_files import corpus_of_files, digests_of, files_by_source, output_folder
@@ -37,7 +36,7 @@ def pack(
     `settings` are keys of the `pack` section. Nothing is held out unless they include `held_out`.
     """
     config, folder = validated(PackConfig, {"held_out": {"fraction": 0}, **settings}), output_folder(out)
-    options = read_options(text_field, encoding, skip_bad_rows)
+    options = validated(ReadOptions, {"text_field": text_field, "encoding": encoding, "skip_bad_rows": skip_bad_rows})
     ready = Path(tokenizer).expanduser().resolve()
     sources, before = files_by_source(files, [folder, ready]), read_catalog(folder)
     _refuse_writing_among(sources, folder)

@@ -9,7 +9,7 @@ from mallam.config.load import validated
 from mallam.console import warn
 from mallam.executor import local_executor
 from mallam.manifest import MANIFEST, Fingerprint, why_outdated
-from mallam.standalone import read_options
+from mallam.readers import ReadOptions
 
 from ..user_files import corpus_of_files, digests_of, files_by_source, output_folder
 from .folder import TOKENIZER, recorded_settings, refuse_replacing
@@ -33,7 +33,10 @@ def train_tokenizer(
     settings is kept, and only measured.
     """
     config, folder = validated(TokenizerConfig, settings), output_folder(out)
-    options, sources = read_options(text_field, encoding, skip_bad_rows), files_by_source(files, [folder])
+    options, sources = (
+        validated(ReadOptions, {"text_field": text_field, "encoding": encoding, "skip_bad_rows": skip_bad_rows}),
+        files_by_source(files, [folder]),
+    )
     fingerprint = Fingerprint(recorded_settings(config), digests_of(sources, options, folder))
     if reason := "--retrain" if retrain else why_outdated(folder, TOKENIZER, fingerprint):
         refuse_replacing(folder, reason)

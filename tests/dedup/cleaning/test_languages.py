@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mallam.dedup.cleaning.keep_list import check_keep_list
 from mallam.dedup.cleaning.vocabularies import weighted_words
 from mallam.errors import UserError
+from mallam.language_codes import check_keep_list
 
 from .samples import CODE, PROSE, cleaned, reasons
 

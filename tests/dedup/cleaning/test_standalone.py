@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.clean import kept_articles, language_accuracy
 from mallam.dedup import clean
-from mallam.dedup.cleaning import cleaner, standalone
+from mallam.dedup.cleaning import cleaner
 
 from .samples import CODE, PROSE, article, chat, read_rows, write_rows
 
@@ -107,7 +107,7 @@ def test_the_output_does_not_depend_on_workers_or_cuts(tmp_path, monkeypatch):
     ]
     source = write_rows(tmp_path / "in.jsonl", rows)
     whole = clean(source, tmp_path / "whole.jsonl", workers=1)
-    monkeypatch.setattr(standalone, "_BLOCK_BYTES", 9000)
+    monkeypatch.setattr("mallam.inputs.BLOCK_BYTES", 9000)
     monkeypatch.setattr(cleaner, "_SLICE_BYTES", 5000)
     cut = clean(source, tmp_path / "cut.jsonl", workers=3)
     assert b"Menu" not in whole.out.read_bytes()

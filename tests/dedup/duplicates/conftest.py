@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from mallam.dedup.duplicates import inputs, search, tasks
+from mallam import inputs
+from mallam.dedup.duplicates import search, tasks
 
 
 @pytest.fixture

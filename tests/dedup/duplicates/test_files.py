@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from mallam import sinks
 from mallam.dedup import dedup
-from mallam.dedup.duplicates import direct, inputs, standalone
+from mallam.dedup.duplicates import inputs, search
 from mallam.errors import UserError
 from tests.conftest import MALLAM
 
@@ -94,6 +95,7 @@ def test_empty_and_skipped_rows_are_counted_and_shift_nothing(tmp_path, cli):
 def test_a_cut_file_is_named_and_the_last_output_is_spared(tmp_path, cli, name, content, place):
     (tmp_path / name).write_bytes(content)
     (tmp_path / "kept.jsonl").write_text("earlier")
+    (tmp_path / "kept.dropped.jsonl").touch()
     assert place in cli("dedup", tmp_path / name, "--out", tmp_path / "kept.jsonl", status=2).stderr
     assert (tmp_path / "kept.jsonl").read_text() == "earlier"
 
@@ -104,7 +106,7 @@ def test_two_sources_may_use_one_id(tmp_path):
     result = dedup([*files, files[0]], tmp_path / "kept.jsonl")
     assert read_rows(result.out) == [{"id": "0", "text": "satu"}, {"id": "0", "text": "dua"}]
     keepers = [(row["kept_source"], row["kept_id"]) for row in read_rows(result.dropped_out)]
-    assert keepers == [(str(files[1]), "0"), ("a", "0")]
+    assert keepers == [("a_2", "0"), ("a", "0")]
 
 
 @pytest.mark.parametrize("command", ["clean", "dedup"])
@@ -175,43 +177,26 @@ def test_after_a_full_disk_only_damaged_signatures_are_made_again(tmp_path, rng,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(direct.DirectWriter, "write_lines", full)
+        patch.setattr(sinks, "_append", full)
         assert "No room is left" in cli("dedup", source, "--out", out, status=1).stderr
     assert not out.exists()
-    first, second, *others = tmp_path.glob(".kept.jsonl.work/signatures/*")
+    first, second, *others = tmp_path.glob(".kept.jsonl.work/.signatures/*")
     first.write_bytes(first.read_bytes()[:-1] + b"?")
     second.write_bytes(b"")
-    signed, read = [], inputs.FilePiece.documents
-    monkeypatch.setattr(inputs.FilePiece, "documents", lambda piece: signed.append(piece) or read(piece))
+    signed, read = [], inputs.KeyedPiece.documents
+    monkeypatch.setattr(inputs.KeyedPiece, "documents", lambda piece: signed.append(piece) or read(piece))
     assert dedup(source, out).kept == len(texts) - len(brute_force(texts, 0.95))
     assert len(signed) == 2 < len(others)
 
 
 def test_an_input_that_changes_meanwhile_is_refused(tmp_path, monkeypatch):
-    source, search = write_texts(tmp_path / "in.jsonl", ["satu", "dua"]), standalone.find_duplicates
+    source, find = write_texts(tmp_path / "in.jsonl", ["satu", "dua"]), search.find_duplicates
     monkeypatch.setattr(
-        standalone, "find_duplicates", lambda *given: write_texts(source, ["dua", "satu", "tiga"]) and search(*given)
+        search, "find_duplicates", lambda *given: write_texts(source, ["dua", "satu", "tiga"]) and find(*given)
     )
     with pytest.raises(UserError, match="changed while it was being read"):
         dedup(source, tmp_path / "kept.jsonl")
     assert os.listdir(tmp_path) == ["in.jsonl"]
-
-
-@pytest.mark.parametrize("refused", [False, True])
-def test_direct_writes_keep_every_byte(tmp_path, rng, monkeypatch, refused):
-    pieces, write = [rng.randbytes(size) for size in (0, 5, 9_000_001, 4096)], os.write
-    refusals = [OSError(errno.EINVAL, "Invalid argument")]
-
-    def fussy(descriptor, content):
-        if refused and writer._direct and refusals:
-            raise refusals.pop()
-        return write(descriptor, content[: 1 << 20])
-
-    with monkeypatch.context() as patch, direct.DirectWriter(tmp_path / "out") as writer:
-        patch.setattr(os, "write", fussy)
-        for piece in pieces:
-            writer.write_lines(piece)
-    assert (tmp_path / "out").read_bytes() == b"".join(pieces)
 
 
 @pytest.mark.parametrize(

@@ -133,8 +133,8 @@ def test_two_workers_and_small_tasks_write_the_same_bytes(tmp_path, corpus, tiny
 KILLER = """
 import itertools, os, signal, sys
 from mallam.cli import main
-from mallam.dedup.duplicates import direct, inputs, signatures, verdicts
-from mallam import output
+from mallam.dedup.duplicates import signatures, verdicts
+from mallam import inputs, output, sinks
 inputs.BLOCK_BYTES = 20_000
 owner, _, name = sys.argv[1].rpartition(".")
 real, calls = getattr(eval(owner), name), itertools.count(1)
@@ -167,7 +167,7 @@ def test_sigkill_in_each_step_changes_no_byte(tmp_path, corpus, cli):
 def test_sigkill_without_a_run_file_leaves_no_output_and_no_litter(tmp_path, rng, tiny_tasks):
     tiny_tasks()
     source, out = write_texts(tmp_path / "in.jsonl", families(rng, 400)), tmp_path / "killed/kept.jsonl"
-    for function in ("signatures.write_whole", "direct.DirectWriter.write_lines"):
+    for function in ("signatures.write_whole", "sinks._append"):
         killed(function, 4, "dedup", source, "--out", out)
         assert not out.exists()
     dedup(source, out)
