@@ -8,7 +8,7 @@ runtime and for waste in the heap, were set from runs that included the two larg
 
 from dataclasses import replace
 
-from mallam.pretrain.engine.memory import GPU_RUNTIME
+from mallam.pretrain.engine.estimates import GPU_RUNTIME
 
 from .harness import Bench, Figure
 from .train_worker import Setup, timed_run

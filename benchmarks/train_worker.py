@@ -127,7 +127,7 @@ def _trainer(setup: Setup, config: Any, job: Any, tuning: Any) -> list[float]:
 
 
 def _trainer_deepspeed(job: Any, tuning: Any, *, original: bool) -> dict[str, Any]:
-    from mallam.pretrain.engine.zero_config import deepspeed_config
+    from mallam.pretrain.engine.zero import deepspeed_config
 
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     settings = deepspeed_config(job, tuning, dict.fromkeys(automatic, "auto"))
@@ -155,7 +155,7 @@ def _measure(setup: Setup, scratch: Path) -> None:
     from mallam.config import RunConfig
     from mallam.pretrain.engine import group, model_config
     from mallam.pretrain.engine.architecture import Shape
-    from mallam.pretrain.engine.memory import Job, estimate_memory
+    from mallam.pretrain.engine.estimates import Job, estimate_memory
     from mallam.pretrain.engine.recipe import choose_recipe
     from mallam.pretrain.engine.tuning import choose_tuning
     from mallam.pretrain.worker.team import Team

@@ -27,7 +27,7 @@ COMMANDS = {
     "eval": ("pretrain.evaluation.commands:eval", "Score a model on held-out text and on tasks."),
     "export": ("pretrain.release.commands:export", "Write a checkpoint as a model that transformers loads."),
     "generate": ("pretrain.release.commands:generate", "Continue a prompt, or chat."),
-    "plan": ("pretrain.planning.commands:plan", "Estimate tokens, memory, disk, hours and cost."),
+    "plan": ("pretrain.plan.commands:plan", "Estimate tokens, memory, disk, hours and cost."),
     "drill": ("pretrain.commands:drill", "Prove on a small copy that the run survives failures."),
     "stop": ("pretrain.commands:stop", "Ask a live run to save and exit."),
     "status": ("report.commands:status", "Show each stage's state and the training's health."),

@@ -30,9 +30,11 @@ eval:
 
 plan:
   gpu: a100-80gb
+  link_gbps: 1600 # eight InfiniBand adapters of 200 Gb/s; Ethernet without RDMA gives nearer 25
   # What the original counted, until shards exist. Its 31.7B of web text is divided here by guess.
   tokens: {lowyat: 12B, cari: 10B, carigold: 4.7B, news: 5B, code: 41B, madlad: 15B, instructions: 1.6B, papers: 1.1B}
 k8s:
   profile: aks
   workers:
     max_pods: 5
+    rdma: {rdma/ib: 8} # without it, ZeRO-3 spends most of each step waiting for the network

@@ -201,6 +201,8 @@ class RecipeConfig(Section):
     precision: Literal["auto", "fastest", "bf16", "fp32"] = "auto"
     """The type of the passes; auto is bf16 on GPUs that have it and else fp32, and fastest also takes bf16 on
     CPUs that have it."""
+    reduce_precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type in which bf16 gradients are summed across workers; auto is fp32, and bf16 sends half the bytes."""
     attention: Literal["auto", "flash", "split", "sdpa"] = "auto"
     """How documents are kept apart: variable-length flash attention, a call a document, or one masked call."""
     loss_chunk: PositiveInt | Auto = "auto"
@@ -394,6 +396,10 @@ class PlanConfig(Section):
     """The GPU to plan for, such as a100-80gb, h100 or l4."""
     mfu: float = Field(default=0.4, gt=0, le=1)
     """The share of the GPU's peak that a step reaches; `make bench-train` measures it."""
+    link_gbps: PositiveFloat = 25.0
+    """Gigabits a second from a node to the others, over all its adapters; `mallam drill --preflight` measures it."""
+    gpus_per_node: PositiveInt | None = None
+    """The GPUs that share that link; by default `k8s.workers.gpus`."""
     evictions_per_day: NonNegativeFloat = 2.0
     """How often the run is expected to lose any of its nodes."""
     restart_minutes: NonNegativeFloat = 10.0

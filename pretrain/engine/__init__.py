@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .architecture import model_config
+    from .architecture import check_init_from, model_config
     from .core import Engine, Gradients
     from .group import start_process_group
-    from .pretrained import check_init_from
-    from .shares import Slice
+    from .zero import Slice
 
 __all__ = ["Engine", "Gradients", "Slice", "check_init_from", "model_config", "start_process_group"]
 __getattr__ = exports(
@@ -17,8 +16,8 @@ __getattr__ = exports(
     {
         "Engine": ".core",
         "Gradients": ".core",
-        "Slice": ".shares",
-        "check_init_from": ".pretrained",
+        "Slice": ".zero",
+        "check_init_from": ".architecture",
         "model_config": ".architecture",
         "start_process_group": ".group",
     },

@@ -3,11 +3,8 @@
 import contextlib
 import ctypes
 import functools
-import importlib
-import logging
 import os
 import socket
-import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from .devices import Device, peak_flops
-from .importing import import_deepspeed
+from .estimates import Device, peak_flops
+from .zero import start_deepspeed
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -33,7 +30,7 @@ def start_process_group(timeout_s: float = 1800) -> torch.device:
     if not dist.is_initialized():
         _join(timedelta(seconds=timeout_s))
     device = _bind_device()
-    _start_deepspeed(device)
+    start_deepspeed(device)
     return device
 
 
@@ -56,19 +53,6 @@ def _bind_device() -> torch.device:
     os.environ["LOCAL_RANK"] = str(index)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _start_deepspeed(device: torch.device) -> None:
-    os.environ["RANK"], os.environ["WORLD_SIZE"] = str(dist.get_rank()), str(dist.get_world_size())
-    # Without it, DeepSpeed on a CPU looks for numactl in a subprocess at every reduction.
-    os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    deepspeed = import_deepspeed(device.type)
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # This op compiles for a minute on first use, and a kill meanwhile leaves a lock that hangs later runs.
-    backend: Any = importlib.import_module("deepspeed.comm.torch")
-    backend.build_shm_op = lambda: None
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Cut a rank's rows into passes. All is worked out on the host, so that a GPU is never asked anything."""
+"""Cuts a rank's rows into passes, on the host, so that nothing waits for the GPU."""
 
 import math
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class RankRows:
         self.tokens = int((self._targets != IGNORED).sum())
 
     def passes(self, count: int, device: torch.device) -> Iterator[Pass]:
-        """Exactly `count` passes. ZeRO-3 hangs unless all ranks make as many, so spare ones score nothing."""
+        """Yields exactly `count` passes. ZeRO-3 hangs unless all ranks make as many, so spare ones score nothing."""
         size = max(1, math.ceil(self.rows / count))
         for start in range(0, count * size, size):
             if start < self.rows:
@@ -64,7 +64,7 @@ class RankRows:
 
 
 def document_lengths(positions: Rows, targets: Rows) -> list[int]:
-    """Neighbours that are not scored count as one, so that padding is not a thousand documents."""
+    """Lists the documents' lengths. Unscored neighbours count as one, so that padding is not a thousand documents."""
     context = positions.shape[1]
     starts = np.flatnonzero(((positions == 0) | (np.arange(context) == 0)).ravel())
     scored = np.logical_or.reduceat(targets.ravel() != IGNORED, starts)

@@ -17,7 +17,7 @@ from mallam.readers import find_files
 
 from .. import stage as training
 from ..checkpoints import list_checkpoints
-from ..engine.pretrained import pretrained_config, weight_files
+from ..engine.architecture import pretrained_config, weight_files
 from ..release import stage as exporting
 from ..release.places import CHATS, FINETUNE, chats_of, exported, tokenizer_files
 from .tuning_run import base_of, context_of, prepared_run

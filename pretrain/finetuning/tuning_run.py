@@ -9,7 +9,7 @@ from mallam.config.train import ModelConfig, TrainConfig
 from mallam.errors import UserError
 from mallam.shards import read_catalog
 
-from ..engine.pretrained import pretrained_config
+from ..engine.architecture import pretrained_config
 from ..release.places import FINETUNE, MODEL, chats_of
 
 SOURCE = "chats"

@@ -21,8 +21,6 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..engine.importing import import_deepspeed
-
 SHARED = "MALLAM_FORK_SERVER"
 """The socket of a server for CPU ranks that is already running, as the drill's is."""
 
@@ -85,6 +83,8 @@ def _warm_up(gpus: bool) -> None:
         importlib.import_module("mallam.pretrain.launch.rank")
         importlib.import_module("torch")
         if not gpus:
+            from ..engine.zero import import_deepspeed
+
             import_deepspeed("cpu")
             for module in _FOR_CPU_RANKS:
                 importlib.import_module(module)

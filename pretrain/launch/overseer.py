@@ -16,7 +16,7 @@ from mallam.lease import Lease, LeaseLost
 from ..announcer import Announcer
 from ..checkpoints import read_lineage
 from ..outcomes import HeadLost, Paused
-from ..planning.cost import Attempt, Spending, cap_reached, spending
+from ..plan.cost import Attempt, Spending, cap_reached, spending
 from ..recovery.stalls import Pulse
 from ..wandb_mirror import tracking
 from .terminal import heeds_hangups

@@ -15,7 +15,7 @@ from mallam.shards.order import DataOrder, Phase
 from ..checkpoints import Checkpoint
 from ..evaluation.results import Results
 from ..launch.overseer import held_spans
-from ..planning.cost import Spending, spending
+from ..plan.cost import Spending, spending
 from .places import CARD, chats_of
 
 _LEAST_SHARE_OF_A_LANGUAGE = 0.01

@@ -77,7 +77,7 @@ def not_finite_at(job, steps):
 
     def act(session, step):
         if step in steps and _is_last_rank():
-            network = session.engine._zero.module
+            network = session.engine._zero.engine.module
             hook = network.register_forward_hook(lambda _, __, loss: (hook.remove(), loss * float("nan"))[1])
 
     _before_each_step(act)

@@ -5,7 +5,7 @@ import pytest
 from mallam.config.train import TrainConfig
 from mallam.pretrain.launch.overseer import held_spans
 from mallam.pretrain.launch.seat import failure_of_exit
-from mallam.pretrain.planning.cost import spending
+from mallam.pretrain.plan.cost import spending
 from mallam.pretrain.recovery.restarts import Failure, reason_to_give_up, root_cause
 from mallam.pretrain.recovery.stalls import Pulse, find_stall
 

@@ -59,7 +59,7 @@ data:
         credit: "The authors of MADLAD-400"
         escaped_newlines: true
         files:
-        - "data/ms/*.jsonl.gz"
+        - "data/ms/ms_clean_*.jsonl.gz"
       instructions:
         dataset: CohereLabs/aya_dataset
         license: "See the dataset's card"
@@ -118,13 +118,14 @@ data:
         instructions: 1600000000
         papers: 1100000000
       gpu: a100-80gb
+      link_gbps: 1600.0
     eval:
       heldout_tokens: 1000000
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: mallam-1-1b-3a1b0a-21f28d
+  name: mallam-1-1b-3a1b0a-7184c0
   namespace: mallam
   labels:
     mallam/cluster: mallam-small

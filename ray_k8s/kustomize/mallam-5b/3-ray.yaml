@@ -269,14 +269,18 @@ spec:
             cpu: "32"
             memory: "512Gi"
             nvidia.com/gpu: "8"
+            rdma/ib: "8"
           limits:
             memory: "512Gi"
             nvidia.com/gpu: "8"
+            rdma/ib: "8"
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
             drop:
             - ALL
+            add:
+            - IPC_LOCK
           readOnlyRootFilesystem: true
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:

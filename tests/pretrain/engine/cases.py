@@ -22,3 +22,20 @@ RESUMES = {
     "bf16": {"precision": "bf16", "optimizer": "muon"},
     "stage 2": {"zero_stage": 2, "optimizer": "muon"},
 }
+
+
+def hpz(ranks):
+    return {"deepspeed": {"zero_optimization": {"zero_hpz_partition_size": ranks}}}
+
+
+LAYOUTS = {
+    "stage 3": {},
+    "stage 3, checkpointing, bf16 sums": {
+        "model": {"layers": 16},  # the last two or three stay gathered for the backward pass
+        "activation_checkpointing": True,
+        "reduce_precision": "bf16",
+    },
+    "hpz": hpz(2),
+    "stage 2": {"zero_stage": 2},
+    "stage 1": {"zero_stage": 1},
+}

@@ -11,7 +11,7 @@ from torch.nn.attention import varlen
 
 from mallam.pretrain.engine import core, tuning
 
-from .helpers import against_stock
+from .helpers import against_stock, documents, make_engine, packed
 
 
 def _kernel(query, key, value, starts, key_starts, longest, longest_key, *unused, **options):
@@ -50,8 +50,8 @@ _ATEN.impl("_flash_attention_backward", _kernel_backward, "CPU")
 
 
 def _with_flash(model=None, **train):
-    def choose(settings, job):
-        return replace(tuning.choose_tuning(settings, job), attention="flash")
+    def choose(*arguments):
+        return replace(tuning.choose_tuning(*arguments), attention="flash")
 
     with (
         mock.patch.object(core, "choose_tuning", choose),
@@ -70,3 +70,20 @@ def probe_compiled(folder):
     graphs, breaks = counters["stats"]["unique_graphs"], list(counters["graph_break"])
     errors.append(_with_flash({"layers": 3}, compile=True, micro_batch=1, activation_checkpointing=True))
     return {"errors": errors, "graphs": graphs, "breaks": breaks}
+
+
+def probe_many_engines(folder):
+    graphs, full = [], ""
+    with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="eager")):
+        with mock.patch("mallam.pretrain.engine.model._MOST_GRAPHS", 1):
+            for width in (12, 18, 24):
+                counters.clear()
+                engine = make_engine({"hidden_size": width, "layers": 1}, compile=True, loss_chunk=64)
+                engine.gradients(packed(documents(0, rows=1)))
+                engine.discard()
+                graphs.append(counters["stats"]["unique_graphs"])
+        try:
+            engine.gradients(packed(documents(0, rows=2)))
+        except Exception as error:
+            full = str(error)
+    return {"graphs": graphs, "full": full}

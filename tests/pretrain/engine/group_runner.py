@@ -1,11 +1,15 @@
 """Runs every function of a module on each rank of one process group, since starting a rank takes seconds.
 
-python -m tests.pretrain.engine.group_runner MODULE FOLDER
+python -m tests.pretrain.engine.group_runner MODULE FOLDER RANKS
 """
 
+import contextlib
+import gc
 import importlib
+import multiprocessing
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import traceback
@@ -29,30 +33,41 @@ class Findings:
         return self.ranks(probe)[0]
 
 
-def run_probes(module, ranks, folder, gpu=False):
+def run_probes(module, ranks, folder):
     folder.mkdir(exist_ok=True)
-    environment = os.environ | {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    environment |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", __name__, module, str(folder)]
-    processes = [
-        subprocess.Popen(command, cwd=ROOT, env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(ranks)
-    ]
-    try:
-        assert [process.wait(timeout=580) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", __name__, module, str(folder), str(ranks)]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as parent:
+        try:
+            assert parent.wait(timeout=580) == 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
     return Findings(folder, ranks)
 
 
-def _serve(module, folder):
-    import torch
+def _fork_ranks(module, folder, ranks):
+    """The imports take longer than most probes, so they are made once."""
+    from mallam.pretrain.engine.zero import import_deepspeed
+
+    import_deepspeed("cpu")
+    for name in ("deepspeed.runtime.zero.stage3", "transformers.models.mistral.modeling_mistral", module):
+        importlib.import_module(name)
+    gc.freeze()
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=_serve, args=(module, folder, rank, ranks)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return any(process.exitcode for process in processes)
+
+
+def _serve(module, folder, rank, ranks):
     import torch.distributed as dist
 
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     found = {}
     try:
         for name, probe in vars(importlib.import_module(module)).items():
@@ -66,4 +81,4 @@ def _serve(module, folder):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Path(sys.argv[2]))
+    sys.exit(_fork_ranks(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])))

@@ -96,7 +96,7 @@ def stock_loss(model, rows, z_loss=0.0):
 
 
 def gradients_of(engine):
-    return whole(engine._shares.gradients())
+    return whole(engine._zero.gradients())
 
 
 def relative_error(found, wanted):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from .cases import PATHS, RESUMES
+from .cases import LAYOUTS, PATHS, RESUMES
 from .group_runner import run_probes
 
 
@@ -22,6 +22,30 @@ def two(folder):
 @pytest.fixture(scope="module")
 def three(two, folder):
     return run_probes(f"{__package__}.three_rank_probes", 3, folder / "three")
+
+
+@pytest.fixture(scope="module")
+def four(folder):
+    return run_probes(f"{__package__}.four_rank_probes", 4, folder / "four")
+
+
+@pytest.mark.slow
+def test_hpz_gives_the_losses_of_plain_zero_3_through_a_rollback_and_in_a_later_engine(four):
+    plain, *with_hpz = four["hpz"]
+    assert np.isfinite(plain).all()
+    assert with_hpz == [plain] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_planner_counts_the_bytes_that_the_collectives_move_between_nodes(four, layout):
+    estimated, counted = four["traffic"][layout]
+    assert estimated == pytest.approx(counted, rel=0.08)
+
+
+@pytest.mark.slow
+def test_muon_gives_every_rank_as_many_matrices(four):
+    assert sorted(four["muon"].values()) == [3, 3, 4, 4]
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -116,18 +140,35 @@ def test_collectives_are_counted_in_bytes_and_the_count_starts_again(two):
     assert (nothing["collectives"], nothing["compute_s"]) == ({}, 0)
 
 
-def test_micro_batch_auto_is_tried_recorded_repeated_and_corrected_by_its_trial(two):
+def test_micro_batch_auto_is_tried_once_recorded_and_repeated(two):
     for found in two.ranks("auto"):
-        assert found["sizes"] == (3, 2, 1)
+        assert found["sizes"] == (3, 2, 4)
         assert found["untouched"]
     (entry,) = two["auto"]["record"]["fits"].values()
     assert entry["micro_batch"] == 3
     assert entry["measured_bytes"] > 10**8
 
 
-def test_running_out_of_memory_says_what_to_change(two):
-    assert "train.micro_batch to 1" in two["out_of_memory"]
-    assert "train.activation_checkpointing" in two["out_of_memory"]
+def test_a_trial_that_fills_the_device_steps_down(two):
+    chosen, tried = two["too_full"]
+    assert tried[:2] == [1, 8]
+    assert chosen == tried[-1] <= 3
+
+
+def test_running_out_of_memory_steps_down_while_it_can_and_then_says_what_to_change(two):
+    fixed, *automatic, last = two["out_of_memory"]
+    assert fixed.startswith("UserError") and "train.micro_batch to 1" in fixed
+    for ending, setting in zip(automatic, ["micro_batch 2", "micro_batch 1", "checkpointing True"], strict=True):
+        assert ending.startswith("RunError") and setting in ending
+    assert last.startswith("UserError") and "smaller model" in last
+
+
+def test_a_closed_engine_leaves_no_tensor(two):
+    assert two.ranks("closed") == [[0, 0]] * 2
+
+
+def test_bf16_gradients_are_summed_across_ranks_in_fp32_unless_asked(two):
+    assert two["sums"] == {"auto": True, "bf16": False}
 
 
 @pytest.mark.parametrize("family", ["mistral", "llama"])

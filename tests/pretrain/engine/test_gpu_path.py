@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from .group_runner import run_probes
@@ -25,14 +23,6 @@ def test_a_block_is_one_graph_that_all_layers_and_batches_share(on_cpu):
     assert on_cpu["compiled"]["graphs"] <= 4
 
 
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-def test_on_gpus_the_tuned_path_is_chosen_and_agrees_with_stock_mistral(tmp_path):
-    import torch
-
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs an Ampere or newer GPU")
-    found = run_probes(f"{__package__}.gpu_probes", min(2, torch.cuda.device_count()), tmp_path, gpu=True)
-    step = found["step"]
-    assert (step["precision"], step["attention"], step["compile"]) == ("bf16", "flash", True)
-    assert step["compute_s"] > 0
-    assert all(errors["loss"] < 1e-3 and errors["gradients"] < 0.05 for errors in found["paths"])
+def test_a_later_engine_is_compiled_too_and_a_full_cache_is_an_error(on_cpu):
+    assert on_cpu["many_engines"]["graphs"] == [2, 2, 2]
+    assert "recompile_limit" in on_cpu["many_engines"]["full"]

@@ -106,7 +106,7 @@ def test_pretrained_weights_are_read_by_slice_and_checked(tmp_path):
     import torch
 
     from mallam.pretrain.engine import Slice
-    from mallam.pretrain.engine.weights import PretrainedWeights
+    from mallam.pretrain.engine.model import PretrainedWeights
 
     torch.save({"w": torch.arange(12.0).view(4, 3)}, tmp_path / "pytorch_model.bin")
     weights = PretrainedWeights(tmp_path)

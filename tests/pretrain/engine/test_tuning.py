@@ -4,13 +4,12 @@ import pytest
 
 from mallam.config.train import ModelConfig, RecipeConfig
 from mallam.errors import UserError
+from mallam.files import write_json
 from mallam.pretrain.engine import model_config
 from mallam.pretrain.engine.architecture import Shape
-from mallam.pretrain.engine.devices import GIB, GPUS, Device, peak_flops
-from mallam.pretrain.engine.fit_record import FitRecord
-from mallam.pretrain.engine.memory import Job
-from mallam.pretrain.engine.tuning import choose_tuning, fits, refuse_hopeless
-from mallam.pretrain.engine.zero_config import deepspeed_config
+from mallam.pretrain.engine.estimates import GIB, GPUS, Device, Job, peak_flops
+from mallam.pretrain.engine.tuning import FitRecord, choose_tuning, communication_advice, fits, refuse_hopeless
+from mallam.pretrain.engine.zero import deepspeed_config
 
 CPU = Device("the CPU", 8 * GIB, is_gpu=False)
 T4 = Device("Tesla T4", 15 * GIB, has_bf16=False)
@@ -61,7 +60,7 @@ def test_a_model_far_too_large_is_refused_before_it_is_built():
 def test_what_the_user_sets_stands():
     settings = {"micro_batch": 64, "attention": "sdpa", "compile": False, "loss_chunk": 100, "zero_stage": 2}
     settings |= {"activation_checkpointing": False, "offload": "none", "overlap_communication": False}
-    assert vars(tuning(job(), **settings)) == settings | {"precision": "bf16"}
+    assert vars(tuning(job(), **settings)) == settings | {"precision": "bf16", "reduce_precision": "fp32", "hpz": 1}
 
 
 @pytest.mark.parametrize(("device", "train"), [(CPU, {"attention": "flash"}), (T4, {"precision": "bf16"})])
@@ -96,13 +95,25 @@ def test_a_gpus_peak_is_found_by_the_drivers_name(name, teraflops):
 
 
 def test_a_recorded_micro_batch_holds_for_the_same_job_only(tmp_path):
-    def record(for_job):
-        return FitRecord(tmp_path, for_job, tuning(for_job))
+    def recorded(for_job):
+        return FitRecord(tmp_path, for_job).micro_batch(tuning(for_job))
 
-    record(job()).save(5, 1)
-    record(job(workers=4)).save(3, 1)
-    assert [record(job(workers=workers)).micro_batch() for workers in (8, 4, 2)] == [5, 3, None]
-    assert record(job(device=replace(GPUS["h100"], memory=60 * GIB))).micro_batch() is None
+    FitRecord(tmp_path, job()).save(tuning(job(), micro_batch=5), 1.2, 1)
+    FitRecord(tmp_path, job(workers=4)).save(tuning(job(), micro_batch=3), 1.3, 1)
+    assert [recorded(job(workers=workers)) for workers in (8, 4, 2)] == [5, 3, None]
+    assert recorded(job(device=replace(GPUS["h100"], memory=60 * GIB))) is None
+    assert [FitRecord(tmp_path, each).underestimate() for each in (job(workers=2), job("small"))] == [1.3, None]
     (tmp_path / "train" / "fit.json").write_text('{"version": 2}')
     with pytest.raises(UserError, match="version 2 of the 'fit' format"):
-        record(job()).micro_batch()
+        recorded(job())
+
+
+def test_a_micro_batch_that_the_first_release_recorded_is_found(tmp_path):
+    fits = {"031d5eeada2cdf9ce7f55adcd397d2a3": {"device_bytes": 1, "micro_batch": 7}}
+    write_json(tmp_path / "train" / "fit.json", {"version": 1, "fits": fits})
+    assert FitRecord(tmp_path, job()).micro_batch(tuning(job())) == 7
+
+
+def test_the_advice_on_communication_names_what_fits_and_sends_least():
+    assert "zero_stage=1" in communication_advice(RecipeConfig(), job("mallam-5b", GPUS["a100-80gb"], 40), 8)
+    assert "zero_stage" not in communication_advice(RecipeConfig(), job("mallam-5b", GPUS["l4"], 40), 8)

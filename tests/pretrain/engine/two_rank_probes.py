@@ -1,15 +1,18 @@
 """What two ranks measure for test_engine.py."""
 
+import gc
 import json
 import time
+from dataclasses import replace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 
-from mallam.errors import UserError
+from mallam.errors import RunError, UserError
 from mallam.pretrain.engine import Engine
+from mallam.pretrain.engine.estimates import estimate_memory
 from mallam.pretrain.engine.group import from_all_ranks
 
 from . import helpers
@@ -29,7 +32,7 @@ def probe_start(folder):
     held.append(engine.residency())
     engine.evaluate(my_batch(0))
     spread = {name: (tensor.mean().item(), tensor.std().item()) for name, tensor in weights.items()}
-    return {"held": [*held, engine.residency()], "spread": spread, "zero": type(engine._zero.optimizer).__name__}
+    return {"held": [*held, engine.residency()], "spread": spread, "zero": type(engine._zero.engine.optimizer).__name__}
 
 
 def probe_isolation(folder):
@@ -115,7 +118,7 @@ def probe_not_finite(folder):
     found = {}
     for stage in (2, 3):
         clean, engine = (make_engine(optimizer="muon", zero_stage=stage) for _ in range(2))
-        poison = engine._zero.module.model.norm.register_forward_hook(
+        poison = engine._zero.engine.module.model.norm.register_forward_hook(
             lambda module, inputs, output: output * (torch.nan if dist.get_rank() else 1.0)
         )
         spoilt = engine.gradients(my_batch(0))
@@ -130,7 +133,7 @@ def probe_timings(folder):
     train_steps(engine, [0, 1])
     engine.evaluate(my_batch(0))
     engine.timings()
-    engine._zero.module.model.norm.register_forward_hook(lambda *_: time.sleep(0.5 * dist.get_rank()))
+    engine._zero.engine.module.model.norm.register_forward_hook(lambda *_: time.sleep(0.5 * dist.get_rank()))
     train_steps(engine, [2])
     return json.loads(json.dumps([engine.timings(), engine.timings(), engine.residency()]))
 
@@ -145,16 +148,61 @@ def probe_auto(folder):
         path.write_text(path.read_text().replace('"micro_batch": 3', '"micro_batch": 2'))
     with mock.patch.object(Engine, "_trial", side_effect=AssertionError("tried again")):
         resumed = make_engine(run_dir=folder, micro_batch="auto")
-    with mock.patch("mallam.pretrain.engine.core.peak_memory", return_value=2**60):
-        corrected = make_engine(run_dir=folder, micro_batch="auto", global_batch=8)
-    sizes = (first.micro_batch, resumed.micro_batch, corrected.micro_batch)
+        resized = make_engine(run_dir=folder, micro_batch="auto", global_batch=8)
+    sizes = (first.micro_batch, resumed.micro_batch, resized.micro_batch)
     return {"sizes": sizes, "record": record, "untouched": untouched}
 
 
+def probe_too_full(folder):
+    """One row is as estimated, but more than three fill the device."""
+    tried = []
+
+    def trial(engine, rows):
+        tried.append(rows)
+        engine._tuning = replace(engine._tuning, micro_batch=rows)
+        return engine._job.device.memory if rows > 3 else estimate_memory(engine._job, engine._tuning).total
+
+    with mock.patch.object(Engine, "_trial", trial):
+        return make_engine(run_dir=folder / "full", micro_batch="auto", global_batch=16).micro_batch, tried
+
+
 def probe_out_of_memory(folder):
-    engine = make_engine()
-    engine._zero.module.register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    return _refusal(lambda: engine.gradients(my_batch(0)))
+    """Each start runs out of memory at its first pass."""
+
+    def start(**train):
+        dist.barrier()
+        engine = make_engine(run_dir=folder / "oom", global_batch=8, **train)
+        dist.barrier()
+        engine._zero.engine.module.register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        return _refusal(lambda: engine.gradients(my_batch(0)))
+
+    return [start(), *(start(micro_batch="auto") for _ in range(4))]
+
+
+def probe_closed(folder):
+    def tensors():
+        gc.collect()
+        return sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects())
+
+    leaked = []
+    for stage in (1, 3):
+        before = tensors()
+        engine = make_engine(zero_stage=stage, optimizer="muon", overlap_communication=True)
+        train_steps(engine, [0])
+        engine.close()
+        leaked.append(tensors() - before)
+    return leaked
+
+
+def probe_sums(folder):
+    """Whether the gradients of one pass hold values that bf16 cannot."""
+    finer = {}
+    for precision in ("auto", "bf16"):
+        engine = make_engine(precision="bf16", reduce_precision=precision, micro_batch=3)
+        engine.gradients(my_batch(0))
+        summed = helpers.gradients_of(engine)["lm_head.weight"]
+        finer[precision] = not torch.equal(summed, summed.bfloat16().float())
+    return finer
 
 
 def probe_continued(folder):
@@ -182,6 +230,6 @@ def probe_continued(folder):
 def _refusal(action):
     try:
         action()
-    except UserError as error:
-        return str(error)
+    except (UserError, RunError) as error:
+        return f"{type(error).__name__}: {error}"
     return None

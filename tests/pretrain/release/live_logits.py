@@ -13,7 +13,7 @@ import torch
 from mallam.config import load_config
 from mallam.pretrain import stage
 from mallam.pretrain.engine.core import Engine
-from mallam.pretrain.engine.loss import LossHead
+from mallam.pretrain.engine.kernels import LossHead
 from mallam.shards import Batch
 
 

@@ -1,15 +1,53 @@
-"""How a step is computed, and the memory that this takes on one worker. Needs no torch."""
+"""Estimates the memory that a step takes on one worker, and the bytes that it sends between nodes. Needs no torch."""
 
+import math
+import re
 from dataclasses import astuple, dataclass
 
 from .architecture import Shape
-from .devices import GIB, Device
 
-# The optimizer updates this many elements at a time, which bounds its temporary copies.
-UPDATE_ELEMENTS = 100_000_000
+GIB = 2**30
 GPU_RUNTIME = 2 * GIB  # CUDA context, NCCL buffers and library workspaces
 _CPU_RUNTIME = 520 * 2**20  # Python with torch, transformers and DeepSpeed
 _CPU_HEAP_WASTE = 1.4  # measured: the heap keeps freed blocks that later tensors do not fit
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int
+    """Bytes that one worker may use."""
+    peak_flops: float | None = None
+    """Dense bf16 operations a second, where known."""
+    is_gpu: bool = True
+    has_bf16: bool = True
+
+
+GPUS = {
+    name: Device(name, int(memory * GIB), teraflops * 1e12)
+    for name, memory, teraflops in [
+        ("a10", 22, 125),
+        ("a10g", 22, 70),
+        ("a100-40gb", 39.4, 312),
+        ("a100-80gb", 79.1, 312),
+        ("b200", 178, 2250),
+        ("h100", 79.1, 989),
+        ("h100-nvl", 93, 835),
+        ("h100-pcie", 79.1, 756),
+        ("h200", 139, 989),
+        ("h200-nvl", 139, 835),
+        ("l4", 22, 121),
+        ("l40s", 44.4, 362),
+        ("rtx-4090", 23.5, 165),
+    ]
+}
+
+
+def peak_flops(driver_name: str) -> float | None:
+    """Looks up a GPU's peak by the driver's name for it, such as "NVIDIA H100 80GB HBM3"."""
+    words = set(re.split(r"[^a-z0-9]+", driver_name.lower()))
+    matches = [name for name in GPUS if set(name.split("-")) <= words]
+    return GPUS[max(matches, key=len)].peak_flops if matches else None
 
 
 @dataclass(frozen=True)
@@ -37,10 +75,17 @@ class Tuning:
     activation_checkpointing: bool
     offload: str
     zero_stage: int
+    reduce_precision: str
+    hpz: int
+    """The ranks among which hpZ keeps a second copy of the weights; 1 for none."""
 
     @property
     def element_bytes(self) -> int:
         return 2 if self.precision == "bf16" else 4
+
+    @property
+    def reduce_bytes(self) -> int:
+        return 2 if self.reduce_precision == "bf16" else 4
 
 
 @dataclass(frozen=True)
@@ -61,12 +106,17 @@ class Memory:
 
 
 def bucket_elements(shape: Shape) -> int:
-    """A block's gradients in one collective, but enough of them to hide the latency of a small model."""
+    """Sizes a gradient bucket: one block, or enough to hide the latency of a small model."""
     return min(shape.parameters, max(shape.block + 2 * shape.hidden_size, 4_000_000))
 
 
+def update_elements(workers: int) -> int:
+    """Sizes the partitions that a rank updates at a time: its copies stay small, yet Muon has work for every rank."""
+    return 100_000_000 // min(workers, 4)
+
+
 def optimizer_elements(shape: Shape, optimizer: str) -> int:
-    """AdamW keeps two numbers for a weight; Muon keeps one, for the blocks' matrices."""
+    """Counts the optimizer's state: two numbers a weight for AdamW, and one for Muon's matrices."""
     return 2 * shape.parameters - (shape.layers * shape.block if optimizer == "muon" else 0)
 
 
@@ -74,6 +124,28 @@ def estimate_memory(job: Job, tuning: Tuning) -> Memory:
     working = max(_activations(job, tuning) + _loss(job, tuning), _update(job, tuning))
     waste, runtime = (1.0, GPU_RUNTIME) if job.device.is_gpu else (_CPU_HEAP_WASTE, _CPU_RUNTIME)
     return Memory(_state(job, tuning), _gathered(job, tuning), round(waste * working), runtime)
+
+
+def passes_per_step(job: Job, tuning: Tuning) -> int:
+    return math.ceil(math.ceil(job.global_batch / job.workers) / tuning.micro_batch)
+
+
+def network_bytes(job: Job, tuning: Tuning, workers_per_node: int) -> int:
+    """Counts the bytes that each node sends to the others in a step, and receives from them, in ring collectives."""
+    if job.workers <= workers_per_node:
+        return 0
+    passes = passes_per_step(job, tuning)
+    if tuning.zero_stage < 3:  # DeepSpeed all-reduces there, which is twice a reduce-scatter
+        gathers, reductions = 1, 2 * (passes if tuning.zero_stage == 2 else 1)
+    elif tuning.hpz > 1 and workers_per_node % tuning.hpz == 0:
+        gathers, reductions = 1, passes
+    else:
+        gathers, reductions = passes * (2 if tuning.activation_checkpointing else 1), passes
+    whole = job.shape.parameters * (gathers * tuning.element_bytes + reductions * tuning.reduce_bytes)
+    # Muon sends each worker's part of the matrices away in fp32, and gets it back.
+    muon = 8 * job.shape.layers * job.shape.block if job.optimizer == "muon" else 0
+    share = workers_per_node / job.workers
+    return round(whole * (1 - 1 / job.workers) + muon * share * (1 - share))
 
 
 def _state(job: Job, tuning: Tuning) -> int:
@@ -85,18 +157,18 @@ def _state(job: Job, tuning: Tuning) -> int:
     optimizer = master + 4 * (count + optimizer_elements(job.shape, job.optimizer))
     shared = optimizer if offload == "none" else 0
     if tuning.zero_stage == 3:
-        return (weights + shared) // job.workers
+        return (weights + shared) // job.workers + (weights // tuning.hpz if tuning.hpz > 1 else 0)
     return weights + shared // job.workers + (size * count if tuning.zero_stage == 1 else 0)
 
 
 def _gathered(job: Job, tuning: Tuning) -> int:
     shape = job.shape
-    buckets = 3 * max(bucket_elements(shape), shape.embedding // 2)
+    buckets = 3 * max(bucket_elements(shape), shape.embedding // 2) * tuning.reduce_bytes
     if tuning.zero_stage < 3:
-        return tuning.element_bytes * buckets
+        return buckets
     # Without checkpointing, a block stays gathered from its forward pass to its backward pass.
     whole = 3 * shape.block + shape.embedding if tuning.activation_checkpointing else shape.parameters
-    return tuning.element_bytes * (buckets + whole)
+    return buckets + tuning.element_bytes * whole
 
 
 def _activations(job: Job, tuning: Tuning) -> int:
@@ -124,5 +196,7 @@ def _loss(job: Job, tuning: Tuning) -> int:
 
 
 def _update(job: Job, tuning: Tuning) -> int:
-    elements = min(UPDATE_ELEMENTS + job.shape.embedding, job.shape.parameters) // job.workers
+    elements = min(
+        update_elements(job.workers) + job.shape.embedding // job.workers, job.shape.parameters // job.workers
+    )
     return 4 * elements * (4 if job.optimizer == "muon" else 1)

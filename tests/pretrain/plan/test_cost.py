@@ -1,7 +1,7 @@
 import pytest
 
 from mallam.config.train import RecipeConfig
-from mallam.pretrain.planning.cost import Attempt, cap_reached, spending
+from mallam.pretrain.plan.cost import Attempt, cap_reached, spending
 
 H = 3600
 

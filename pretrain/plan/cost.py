@@ -1,4 +1,4 @@
-"""What a run has used, across restarts, and whether its cap is reached. Pure."""
+"""Adds up the hours and money that a run has used across restarts, and checks them against its caps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Spending:
 
 
 def spending(attempts: Sequence[Attempt], price_per_gpu_hour: float | None) -> Spending:
-    """After a failure, the GPUs that the run had both before and after it count as held, and idle."""
+    """Adds up the attempts. Between a failure and the next start, the GPUs held on both sides count as idle."""
     ordered = sorted(attempts, key=lambda attempt: attempt.start)
     seconds = idle_seconds = gpu_seconds = 0.0
     for attempt, following in zip(ordered, [*ordered[1:], None], strict=False):
@@ -47,7 +47,7 @@ def spending(attempts: Sequence[Attempt], price_per_gpu_hour: float | None) -> S
 
 
 def cap_reached(train: RecipeConfig, spent: Spending, reserve_s: float = 0.0) -> str | None:
-    """Why the run must save and stop now, if another `reserve_s` seconds would take it to a cap."""
+    """Says why the run must save and stop now, if another `reserve_s` seconds would take it to a cap."""
     idle = f", {spent.idle_hours:.3g} of them idle after failures" if spent.idle_hours else ""
     if train.max_hours is not None and spent.hours + reserve_s / HOUR >= train.max_hours:
         return (

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from mallam.config import load_config
 from mallam.shards import data_order, open_shards, write_shards
 
 RUN = """
 model: mallam-1.1b
 train: {steps: 1000, global_batch: 480, workers: 20, warmup_steps: 100}
-plan: {tokens: {web: 3B, chat: 100M}, evictions_per_day: 0}
+plan: {tokens: {web: 3B, chat: 100M}, evictions_per_day: 0, link_gbps: 1600}
 """
 TOKENS = 1000 * 480 * 4096
 
@@ -45,6 +46,24 @@ def test_hours_and_cost_follow_the_formula(plan):
     assert found["tokens"] == TOKENS
     assert found["hours"] == pytest.approx(TOKENS * work / (0.4 * 989e12 * 20) / 3600, rel=0.01)
     assert found["cost"] == pytest.approx(found["hours"] * 20 * 2.5)
+
+
+def test_a_slow_link_sets_the_pace_and_the_cheapest_setting_that_fits_is_named(plan, cli, run_file):
+    big = ["model=mallam-5b", "train.workers=40", "train.global_batch=960", "plan.link_gbps=25"]
+    found = plan(*big, "train.micro_batch=3", "train.reduce_precision=bf16")
+    own, best = found["traffic"][0], found["cheapest"]
+    assert (own["bytes"], found["step_seconds"]) == pytest.approx((156e9, 50), rel=0.01)
+    assert any(best["settings"] in warning for warning in found["warnings"])
+
+    found = plan(*big)
+    sent = {each["settings"]: round(each["bytes"] / 1e9) for each in found["traffic"]}
+    assert sent["train.zero_stage=1 train.reduce_precision=bf16"] == 29
+    for other in found["traffic"][1:]:
+        followed = plan(*big, *other["settings"].split())
+        assert (followed["step_seconds"], followed["fits"]) == (other["step_seconds"], True)
+        assert found["cheapest"]["step_seconds"] <= 1.03 * other["step_seconds"]
+    assert "between nodes, at 10 Gb/s" in cli("plan", "-c", run_file, "--link", "10").stdout
+    assert plan("train.workers=8")["traffic"][0]["bytes"] == 0
 
 
 def test_epochs_follow_the_mix_and_warn_past_four(plan):
@@ -119,6 +138,7 @@ def test_bad_input_is_named(cli, run_file, arguments, message):
 @pytest.mark.parametrize("size", ["1.1b", "3b", "5b"])
 def test_the_manual_gives_what_the_planner_says_of_the_originals_run(cli, size):
     root = Path(__file__).parents[3]
+    assert load_config(root / "configs" / f"mallam-{size}.yaml").k8s.workers.rdma
     cells = []
     for mfu in (0.23, 0.4):
         result = cli("plan", "-c", root / "configs" / f"mallam-{size}.yaml", "--json", "--set", f"plan.mfu={mfu}")

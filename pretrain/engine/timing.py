@@ -1,29 +1,21 @@
-"""Divide a rank's time into compute and communication, and count each kind of collective.
-
-On a GPU the marks are CUDA events, which are read only once the step is over.
-"""
+"""Divides a rank's time into compute and communication, counts collectives, and measures the link between ranks."""
 
 import contextlib
-import functools
-import importlib
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 _BUSY, _BLOCKED = "busy", "blocked"
-_DEEPSPEED_COLLECTIVES = {
-    "all_gather": "all_gather",
-    "all_gather_into_tensor": "all_gather",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "all_reduce": "all_reduce",
-    "reduce": "reduce",
-}
 
 
-class Stopwatch:
+class StepTimer:
+    """Times spans of a step. On a GPU the marks are CUDA events, which are read only once the step is over."""
+
     def __init__(self, device: torch.device) -> None:
         self._gpu = device.type == "cuda"
         self._open: set[str] = set()
@@ -33,12 +25,12 @@ class Stopwatch:
         self._bytes: Counter[str] = Counter()
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
-        """The span of the engine's work. Collectives outside it are not counted."""
+        """Marks the engine's work. Collectives outside it are not counted."""
         return self._span(_BUSY)
 
     @contextlib.contextmanager
     def collective(self, kind: str, size: int | None) -> Iterator[None]:
-        """A collective over `size` bytes or, with no size, the wait for one that began earlier."""
+        """Times a collective over `size` bytes or, with no size, the wait for one that began earlier."""
         if size is not None and _BUSY in self._open:
             self._calls[kind] += 1
             self._bytes[kind] += size
@@ -47,7 +39,7 @@ class Stopwatch:
             yield
 
     def blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a call in which computing waits for collectives that run on other CUDA streams."""
+        """Wraps a call in which computing waits for collectives that run on other CUDA streams."""
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             with self._span(_BLOCKED):
@@ -56,7 +48,7 @@ class Stopwatch:
         return timed
 
     def take(self) -> dict[str, Any]:
-        """What happened since the last call."""
+        """Returns the times and counts since the last call."""
         for name, start, end in self._events:
             end.synchronize()
             self._seconds[name] += start.elapsed_time(end) / 1000
@@ -97,39 +89,15 @@ class Stopwatch:
         return event
 
 
-def watch_deepspeed(engine: Any, watch: Stopwatch) -> None:
-    """Report DeepSpeed's collectives to `watch`. Its own logger would wait for the GPU at each of them."""
-    backend = importlib.import_module("deepspeed.comm.comm").cdb
-    for method, kind in _DEEPSPEED_COLLECTIVES.items():
-        original = functools.partial(getattr(type(backend), method), backend)
-        setattr(backend, method, functools.partial(_timed_collective, watch, kind, original))
-    if engine.zero_overlap_comm() and engine.zero_optimization_stage() == 3:
-        coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
-        coordinator.fetch_sub_module = watch.blocking(coordinator.fetch_sub_module)
-    if engine.zero_overlap_comm():
-        engine.allreduce_gradients = watch.blocking(engine.allreduce_gradients)
-
-
-def _timed_collective(watch: Stopwatch, kind: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    size = max(_bytes_in(value) for value in (*args, *kwargs.values()))
-    with watch.collective(kind, size):
-        work = call(*args, **kwargs)
-    return None if work is None else _TimedWork(work, watch, kind)
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, list):
-        return sum(map(_bytes_in, value))
-    return value.nbytes if isinstance(value, torch.Tensor) else 0
-
-
-class _TimedWork:
-    def __init__(self, work: Any, watch: Stopwatch, kind: str) -> None:
-        self._work, self._watch, self._kind = work, watch, kind
-
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watch.collective(self._kind, None):
-            return self._work.wait(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
+def link_speed(device: torch.device) -> float:
+    """Measures the bytes a second that pass through the slowest link in an all-gather that nothing overlaps."""
+    ranks, repeats = dist.get_world_size(), 3
+    part = torch.zeros((2**28 if device.type == "cuda" else 2**23) // ranks, dtype=torch.uint8, device=device)
+    whole = part.new_empty(ranks * len(part))
+    seconds = []
+    for _ in range(1 + repeats):  # the first also connects the ranks
+        began = time.perf_counter()
+        dist.all_gather(list(whole.chunk(ranks)), part)
+        whole[-1].item()
+        seconds.append(time.perf_counter() - began)
+    return (whole.nbytes - part.nbytes) / statistics.median(seconds[1:])

@@ -1,0 +1,116 @@
+"""`mallam plan`: the command and its tables."""
+
+import json
+from dataclasses import asdict, astuple
+from typing import Annotated
+
+import typer
+
+from mallam.config.train import PlanConfig
+from mallam.console import human_bytes, human_seconds, say, table, warn
+from mallam.options import ConfigOption, SetOption, run_config
+
+from ..engine.estimates import GIB, GPUS
+from .cost import HOUR
+from .estimate import MOST_EPOCHS, Option, Plan, best_option, compare_sizes, find_corpus, make_plan
+
+
+def plan(
+    config: ConfigOption = None,
+    set_: SetOption = None,
+    gpu: Annotated[str | None, typer.Option(help="The GPU to plan for (plan.gpu).")] = None,
+    price: Annotated[float | None, typer.Option(help="Of a GPU for an hour (train.price_per_gpu_hour).")] = None,
+    link: Annotated[float | None, typer.Option(help="Gb/s between nodes (plan.link_gbps).")] = None,
+    budget: Annotated[float | None, typer.Option(help="Compare the model sizes that this sum trains.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Estimate a run's tokens, memory, disk, hours and cost, before any GPU is rented."""
+    shorthands = {"plan.gpu": gpu, "plan.link_gbps": link, "train.price_per_gpu_hour": price}
+    overrides = [f"{key}={value}" for key, value in shorthands.items() if value is not None]
+    settings = run_config(config, [*(set_ or ()), *overrides])
+    corpus = find_corpus(settings)
+    result = make_plan(settings, corpus)
+    options = [] if budget is None else compare_sizes(settings, corpus, budget)
+    if as_json:
+        extras = {"memory_bytes": result.memory.total, "sizes": [asdict(option) for option in options]}
+        say(json.dumps(asdict(result) | extras, indent=1))
+        return
+    _print_plan(result, settings.plan)
+    if budget is not None:
+        _print_options(options, budget)
+    for warning in result.warnings:
+        warn(warning)
+
+
+def _print_plan(plan: Plan, assumed: PlanConfig) -> None:
+    say(f"{plan.parameters:,} parameters; {plan.steps:,} steps; {plan.tokens:,} tokens\n")
+    if plan.sources:
+        rows = [(name, s.tokens, s.trained_tokens, round(s.epochs, 2)) for name, s in plan.sources.items()]
+        table(["source", "tokens", "trained on", "epochs"], rows)
+        say()
+    _print_memory(plan)
+    sizes = [*plan.disk.items(), ("in all", sum(plan.disk.values()))]
+    table(["disk", "at most"], [(name, human_bytes(size)) for name, size in sizes])
+    say()
+    if plan.traffic[0].bytes:
+        _print_traffic(plan, assumed.link_gbps)
+    _print_time(plan, assumed.mfu)
+
+
+def _print_options(options: list[Option], budget: float) -> None:
+    best = best_option(options)
+    say(f"\nWhat {budget:,.2f} buys, in at most {MOST_EPOCHS} epochs")
+    rows = [(*astuple(option), "best" if option is best else _obstacle(option)) for option in options]
+    table(["model", "parameters", "steps", "tokens", "epochs", "hours", "cost", "predicted loss", ""], rows)
+    say("The loss comes from a scaling law fitted on other text. Use it to rank the sizes, not as a promise.")
+
+
+def _obstacle(option: Option) -> str:
+    if option.predicted_loss is not None:
+        return ""
+    return "does not fit" if option.steps else "over budget"
+
+
+def _print_memory(plan: Plan) -> None:
+    memory, tuning = plan.memory, plan.tuning
+    parts = [
+        ("share of weights, gradients and optimizer", memory.state),
+        ("gathered weights and buckets", memory.gathered),
+        ("activations and loss", memory.working),
+        ("runtime", memory.runtime),
+        (f"in all, of {GPUS[plan.gpu].memory / GIB:.0f}", memory.total),
+    ]
+    table([f"memory on each {plan.gpu}", "GiB"], [(name, round(size / GIB, 1)) for name, size in parts])
+    checkpointing = "on" if tuning.activation_checkpointing else "off"
+    say(f"micro-batch {tuning.micro_batch}, activation checkpointing {checkpointing}, offload {tuning.offload}\n")
+
+
+def _print_traffic(plan: Plan, link_gbps: float) -> None:
+    rows = [
+        (
+            each.settings or "this run's settings",
+            human_bytes(each.bytes),
+            round(each.network_seconds, 2),
+            round(each.step_seconds, 2),
+            "cheapest" if each is plan.cheapest else "",
+        )
+        for each in plan.traffic
+    ]
+    table([f"between nodes, at {link_gbps:g} Gb/s", "a node a step", "network s", "step s", ""], rows)
+    say()
+
+
+def _print_time(plan: Plan, mfu: float) -> None:
+    saving = plan.saving
+    useful = plan.steps * plan.step_seconds
+    say(f"Speed: {plan.tokens / useful:,.0f} tokens/s on {plan.workers} x {plan.gpu}, assuming {mfu:.0%} MFU")
+    say(f"Time:  {plan.hours:,.1f} hours, {1 - useful / HOUR / plan.hours:.0%} of them lost to saves and evictions")
+    price = "give --price to see it" if plan.cost is None else f"{plan.cost:,.2f}"
+    say(f"Cost:  {price}, for {plan.hours * plan.workers:,.1f} GPU-hours")
+    say(f"Saves: {human_bytes(saving.checkpoint_bytes)} every {_interval(plan, saving.every_steps)}")
+    if saving.best_every_steps is not None:
+        say(f"       least is lost by saving every {_interval(plan, saving.best_every_steps)}")
+
+
+def _interval(plan: Plan, steps: int) -> str:
+    return f"{steps:,} steps ({human_seconds(steps * plan.step_seconds)})"

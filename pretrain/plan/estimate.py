@@ -1,0 +1,383 @@
+"""Estimates a run's tokens, memory, time, money and disk from its config, and compares model sizes for a budget."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mallam.config import RunConfig
+from mallam.config.train import PRESETS, SIZE_KEYS, MixPhase
+from mallam.errors import UserError, nearest_hint
+from mallam.shards import read_catalog
+from mallam.shards.mixing import check_mix, whole_weights
+
+from ..engine.architecture import Shape, model_config, pretrained_config
+from ..engine.estimates import GPUS, Device, Job, Memory, Tuning, estimate_memory, network_bytes, optimizer_elements
+from ..engine.recipe import Recipe, choose_recipe
+from ..engine.tuning import choose_tuning, fits, memory_advice, network_options
+from .cost import HOUR
+
+MOST_USEFUL_EPOCHS = 4
+_DAY = 24 * HOUR
+_PARQUET_SHARE = 1 / 3  # of the text's size, under zstd
+_COPY_TO_HOST = 5e9  # bytes a second
+_AGREEING_TO_SAVE = 1.0  # seconds
+_WORTH_A_CHANGE = 0.03  # of a step's time
+
+# The fit of Muennighoff et al., "Scaling Data-Constrained Language Models" (2023).
+_FLOOR, _PARAMETER_TERM, _TOKEN_TERM, _EXPONENT = 1.869, 520.8, 1487.7, 0.3527
+_WORTH_OF_REPEATS, _WORTH_OF_EXCESS_PARAMETERS = 15.39, 5.31
+_PARAMETERS_A_TOKEN = (_PARAMETER_TERM / _TOKEN_TERM) ** (1 / _EXPONENT)
+# That law never predicts overfitting, so it is not trusted with more repeats than this.
+MOST_EPOCHS = 16
+_NEGLIGIBLE_LOSS = 0.005
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A run's text: counted in its shards where they exist, and else as the config expects."""
+
+    vocab_size: int
+    context: int
+    tokens: dict[str, int]
+    samples: dict[str, int]
+    text_bytes: int
+    uncounted: list[str]
+    """Sources with neither shards nor an expected count."""
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    tokens: int
+    trained_tokens: int
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Training pauses while the state is copied to the host, and goes on while it is written."""
+
+    checkpoint_bytes: int
+    pause_seconds: float
+    write_seconds: float
+    every_steps: int
+    """What the `checkpoint` section amounts to."""
+    best_every_steps: int | None
+    """The interval that loses least time; None if no eviction is expected."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A step's use of the network under one set of settings."""
+
+    settings: str
+    """Overrides, as `--set` takes them; empty for the run's own."""
+    bytes: int
+    """Out of each node, and as many into it."""
+    network_seconds: float
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    steps: int
+    tokens: int
+    sources: dict[str, SourcePlan]
+    gpu: str
+    workers: int
+    tuning: Tuning
+    memory: Memory
+    fits: bool
+    step_seconds: float
+    traffic: list[Traffic]
+    """The run's own settings first, then those that fit and send less."""
+    cheapest: Traffic
+    saving: Saving
+    hours: float
+    """With the time lost to saving and evictions."""
+    cost: float | None
+    disk: dict[str, int]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Option:
+    """One size of model, trained with the whole budget."""
+
+    model: str
+    parameters: int
+    steps: int
+    tokens: int
+    epochs: float | None
+    hours: float
+    cost: float
+    predicted_loss: float | None
+    """Good for ranking only. None if the model does not fit, or the money buys no step."""
+
+
+def find_corpus(config: RunConfig) -> Corpus:
+    catalog = read_catalog(Path(config.train.shards or config.data_dir / "shards"))
+    packed = {name: source.train for name, source in catalog.sources.items()} if catalog else {}
+    if config.sources and not config.train.shards:
+        packed = {name: counts for name, counts in packed.items() if name in config.sources}
+        _check_names(config)
+    expected = {name: count for name, count in config.plan.tokens.items() if name not in packed}
+    # A run file that asks for another context than its shards have is planned as it asks.
+    context = catalog.context if catalog and (config.train.shards or not config.sources) else config.pack.context
+    tokens = {name: counts.tokens for name, counts in packed.items()} | expected
+    samples = {name: math.ceil(count / context) for name, count in tokens.items()}
+    if catalog and catalog.context == context:
+        samples |= {name: counts.samples for name, counts in packed.items()}
+    text_bytes = sum(counts.text_bytes for counts in packed.values())
+    return Corpus(
+        vocab_size=catalog.vocabulary.size if catalog else _expected_vocab_size(config),
+        context=context,
+        tokens=tokens,
+        samples=samples,
+        text_bytes=text_bytes + round(sum(expected.values()) * config.plan.bytes_per_token),
+        uncounted=[] if config.train.shards else [name for name in config.sources if name not in tokens],
+    )
+
+
+def _check_names(config: RunConfig) -> None:
+    for name in config.plan.tokens:
+        if name not in config.sources:
+            raise UserError(f"plan.tokens names '{name}', which is not a source. {nearest_hint(name, config.sources)}")
+
+
+def _expected_vocab_size(config: RunConfig) -> int:
+    if config.model.init_from is not None:
+        return int(pretrained_config(config.model.init_from)["vocab_size"])
+    return config.tokenizer.vocab_size
+
+
+def make_plan(config: RunConfig, corpus: Corpus) -> Plan:
+    train = config.train
+    shape = Shape.of(model_config(config.model, corpus.vocab_size, corpus.context))
+    recipe = choose_recipe(train, train.steps, shape, continued=config.model.init_from is not None)
+    workers = train.workers.max or train.workers.min
+    job = Job(shape, corpus.context, train.global_batch, recipe.optimizer, workers, _gpu(config.plan.gpu))
+    tuning = choose_tuning(train, job)
+    options = {"": tuning} | network_options(train, job, _gpus_per_node(config))
+    traffic = [_traffic(config, job, settings, each) for settings, each in options.items()]
+    step_seconds, cheapest = traffic[0].step_seconds, _cheapest(traffic)
+    saving = _saving(config, job, step_seconds)
+    hours = train.steps * step_seconds * _slowdown(config, saving, step_seconds) / HOUR
+    cost = None if train.price_per_gpu_hour is None else hours * job.workers * train.price_per_gpu_hour
+    sources = _sources(config, corpus)
+    return Plan(
+        parameters=job.shape.parameters,
+        steps=train.steps,
+        tokens=train.steps * train.global_batch * job.context,
+        sources=sources,
+        gpu=job.device.name,
+        workers=job.workers,
+        tuning=tuning,
+        memory=estimate_memory(job, tuning),
+        fits=fits(job, tuning),
+        step_seconds=step_seconds,
+        traffic=traffic,
+        cheapest=cheapest,
+        saving=saving,
+        hours=hours,
+        cost=cost,
+        disk=_disk(config, corpus, job, saving),
+        warnings=_data_warnings(corpus, sources)
+        + _job_warnings(job, tuning, recipe)
+        + _network_warnings(config, traffic[0], cheapest)
+        + _cap_warnings(config, hours, cost),
+    )
+
+
+def _gpu(name: str) -> Device:
+    if name.lower() not in GPUS:
+        raise UserError(f"plan.gpu: '{name}' is not a GPU that mallam knows. {nearest_hint(name.lower(), GPUS)}")
+    return GPUS[name.lower()]
+
+
+def _sources(config: RunConfig, corpus: Corpus) -> dict[str, SourcePlan]:
+    if not corpus.samples:
+        return {}
+    drawn = _samples_drawn(config, corpus)
+    return {
+        name: SourcePlan(corpus.tokens[name], round(epochs * corpus.tokens[name]), epochs)
+        for name, samples in corpus.samples.items()
+        for epochs in [drawn[name] / max(1, samples)]
+    }
+
+
+def _samples_drawn(config: RunConfig, corpus: Corpus) -> Mapping[str, float]:
+    train = config.train
+    check_mix(train.mix, [*corpus.samples, *corpus.uncounted])
+    mixes = {1: MixPhase()} | {mix.from_step: mix for mix in train.mix if mix.from_step <= train.steps}
+    sizes = dict.fromkeys(corpus.uncounted, 1) | corpus.samples
+    drawn = dict.fromkeys(sizes, 0.0)
+    for (first, mix), end in zip(mixes.items(), [*list(mixes)[1:], train.steps + 1], strict=True):
+        weights = whole_weights(mix, sizes)
+        for name, weight in weights.items():
+            drawn[name] += (end - first) * train.global_batch * weight / sum(weights.values())
+    return drawn
+
+
+def _gpus_per_node(config: RunConfig) -> int:
+    return config.plan.gpus_per_node or config.k8s.workers.gpus or 1
+
+
+def _traffic(config: RunConfig, job: Job, settings: str, tuning: Tuning) -> Traffic:
+    """Stage 1 communicates after its last pass. The others can do so while they compute."""
+    sent = network_bytes(job, tuning, _gpus_per_node(config))
+    network, compute = 8 * sent / (config.plan.link_gbps * 1e9), _compute_seconds(job, tuning, config.plan.mfu)
+    overlaps = tuning.overlap_communication and tuning.zero_stage > 1
+    return Traffic(settings, sent, network, max(network, compute) if overlaps else network + compute)
+
+
+def _cheapest(traffic: list[Traffic]) -> Traffic:
+    """Picks the fastest step. Of near ties, it takes the one that changes least and gives up no precision."""
+    fastest = min(each.step_seconds for each in traffic)
+    ties = [each for each in traffic if each.step_seconds <= (1 + _WORTH_A_CHANGE) * fastest]
+    return min(ties, key=lambda each: (len(each.settings.split()), "bf16" in each.settings, each.step_seconds))
+
+
+def _compute_seconds(job: Job, tuning: Tuning, mfu: float) -> float:
+    """The busiest worker sets the pace. Checkpointing adds a forward pass to three passes' worth of work."""
+    tokens = math.ceil(job.global_batch / job.workers) * job.context
+    work = tokens * job.shape.flops_per_token(job.context) * (4 / 3 if tuning.activation_checkpointing else 1)
+    return work / (mfu * (job.device.peak_flops or math.nan))
+
+
+def _saving(config: RunConfig, job: Job, step_seconds: float) -> Saving:
+    size = 4 * (job.shape.parameters + optimizer_elements(job.shape, job.optimizer))
+    pause = _AGREEING_TO_SAVE + size / job.workers / _COPY_TO_HOST
+    write = size / config.plan.storage_speed
+    every = config.checkpoint.every_steps
+    if config.checkpoint.every_minutes is not None:
+        every = min(every, math.ceil(60 * config.checkpoint.every_minutes / step_seconds))
+    best = None
+    if config.plan.evictions_per_day:  # Young's interval, but no shorter than a write
+        best = math.ceil(max(write, math.sqrt(2 * pause * _DAY / config.plan.evictions_per_day)) / step_seconds)
+    return Saving(size, pause, write, every, best)
+
+
+def _slowdown(config: RunConfig, saving: Saving, step_seconds: float) -> float:
+    """An eviction costs half an interval, the save that was being written, and a restart."""
+    useful = saving.every_steps * step_seconds
+    interval = max(useful, saving.write_seconds) + saving.pause_seconds
+    lost = interval / 2 + saving.write_seconds + 60 * config.plan.restart_minutes
+    return interval / useful * (1 + lost * config.plan.evictions_per_day / _DAY)
+
+
+def _disk(config: RunConfig, corpus: Corpus, job: Job, saving: Saving) -> dict[str, int]:
+    parquet = round(corpus.text_bytes * _PARQUET_SHARE)
+    shards = sum(corpus.samples.values()) * corpus.context * (2 if corpus.vocab_size <= 2**16 else 4)
+    milestones = config.train.steps // config.checkpoint.keep_every if config.checkpoint.keep_every else 0
+    # Besides the newest: the spike guard's way back, and the one being written.
+    kept = min(config.checkpoint.keep_last + 2, math.ceil(config.train.steps / saving.every_steps)) + milestones
+    return dict.fromkeys(("documents", "clean", "dedup"), parquet) | {
+        "shards": shards,
+        "checkpoints": kept * saving.checkpoint_bytes,
+        "model": 4 * job.shape.parameters,
+    }
+
+
+def _data_warnings(corpus: Corpus, sources: Mapping[str, SourcePlan]) -> list[str]:
+    warnings = [
+        f"'{name}' is read {source.epochs:.1f} times. Past {MOST_USEFUL_EPOCHS}, repeats teach less and less: "
+        "lower train.steps or its weight in train.mix, or add text."
+        for name, source in sources.items()
+        if round(source.epochs, 1) > MOST_USEFUL_EPOCHS
+    ]
+    if corpus.uncounted or not sources:
+        warnings.append(
+            f"There are no shards and no token counts for {', '.join(corpus.uncounted) or 'any source'}, so "
+            "epochs and disk leave that text out. Give counts under plan.tokens, such as {news: 2B}."
+        )
+    return warnings
+
+
+def _job_warnings(job: Job, tuning: Tuning, recipe: Recipe) -> list[str]:
+    warnings = []
+    if recipe.warmup_steps > recipe.steps / 2:
+        warnings.append(f"Warm-up takes {recipe.warmup_steps:,} of {recipe.steps:,} steps: lower train.warmup_steps.")
+    if not fits(job, tuning):
+        warnings.append(f"The model may not fit. {memory_advice(job, tuning)}")
+    if tuning.offload != "none":
+        warnings.append("Offload is on, and its slowdown is not in the hours. More workers would avoid it.")
+    idle = 1 - job.global_batch / (job.workers * math.ceil(job.global_batch / job.workers))
+    if idle > 0.05:
+        warnings.append(f"Workers wait {idle:.0%} of the time: make train.global_batch a multiple of {job.workers}.")
+    return warnings
+
+
+def _network_warnings(config: RunConfig, present: Traffic, cheapest: Traffic) -> list[str]:
+    if cheapest is present:
+        return []
+    return [
+        f"At {config.plan.link_gbps:g} Gb/s between nodes, the network makes a step take {present.step_seconds:.3g} s. "
+        f"Use a faster link (plan.link_gbps), or set {' and '.join(cheapest.settings.split())} "
+        f"for {cheapest.step_seconds:.3g} s."
+    ]
+
+
+def _cap_warnings(config: RunConfig, hours: float, cost: float | None) -> list[str]:
+    caps = (("max_hours", config.train.max_hours, hours), ("max_cost", config.train.max_cost, cost))
+    return [
+        f"train.{key} would stop the run near step {int(config.train.steps * cap / needed):,}, before its rate "
+        "has decayed. Raise the cap or lower train.steps."
+        for key, cap, needed in caps
+        if cap and needed and cap < needed
+    ]
+
+
+def compare_sizes(config: RunConfig, corpus: Corpus, budget: float) -> list[Option]:
+    """Plans each preset and the run's own model until the budget or the text is spent; the smallest first."""
+    if not config.train.price_per_gpu_hour:
+        raise UserError("--budget needs a price: give --price, or set train.price_per_gpu_hour.")
+    if not 0 < budget < math.inf:
+        raise UserError(f"--budget is {budget:g}. Give a sum above 0.")
+    blank = dict.fromkeys((*SIZE_KEYS, "init_from"))
+    models = {name: config.model.model_copy(update=blank | {"preset": name}) for name in PRESETS}
+    if config.model.init_from is None and config.model.sizes() not in PRESETS.values():
+        models["this run's"] = config.model
+    options = [
+        _option(name, config.model_copy(update={"model": model}), corpus, budget) for name, model in models.items()
+    ]
+    return sorted(options, key=lambda option: option.parameters)
+
+
+def _option(name: str, config: RunConfig, corpus: Corpus, budget: float) -> Option:
+    plan = make_plan(config, corpus)
+    step_cost, step_tokens = (plan.cost or 0) / plan.steps, plan.tokens // plan.steps
+    unique, steps = sum(corpus.tokens.values()), int(budget / step_cost)
+    if unique:
+        steps = min(steps, math.ceil(MOST_EPOCHS * unique / step_tokens))
+    tokens = steps * step_tokens
+    return Option(
+        model=name,
+        parameters=plan.parameters,
+        steps=steps,
+        tokens=tokens,
+        epochs=tokens / unique if unique else None,
+        hours=plan.hours * steps / plan.steps,
+        cost=steps * step_cost,
+        predicted_loss=predicted_loss(plan.parameters, tokens, unique) if plan.fits and steps else None,
+    )
+
+
+def predicted_loss(parameters: int, tokens: float, corpus_tokens: float) -> float:
+    """Predicts the final loss. Repeated tokens count for less, and so do parameters beyond what the text can use."""
+    unique = min(tokens, corpus_tokens or tokens)
+    size = _worth(parameters, min(parameters, unique * _PARAMETERS_A_TOKEN), _WORTH_OF_EXCESS_PARAMETERS)
+    data = _worth(tokens, unique, _WORTH_OF_REPEATS)
+    return float(_FLOOR + _PARAMETER_TERM / size**_EXPONENT + _TOKEN_TERM / data**_EXPONENT)
+
+
+def _worth(amount: float, fresh: float, most_copies: float) -> float:
+    return fresh * (1 + most_copies * (1 - math.exp((1 - amount / fresh) / most_copies)))
+
+
+def best_option(options: list[Option]) -> Option | None:
+    """Picks the smallest model that is about as good as any."""
+    losses = {option: option.predicted_loss for option in options if option.predicted_loss is not None}
+    good = [option for option, loss in losses.items() if loss <= min(losses.values()) + _NEGLIGIBLE_LOSS]
+    return min(good, key=lambda option: option.parameters, default=None)
