@@ -10,11 +10,9 @@ import json
 import time
 
 from mallam.config.release import EvalConfig, PromptConfig
-from mallam.pretrain.evaluation.choices import answer_all
-from mallam.pretrain.evaluation.examiner import Paper
-from mallam.pretrain.evaluation.prompts import Prompt
-from mallam.pretrain.evaluation.task_files import read_task
-from mallam.pretrain.release.loading import load_pretrained
+from mallam.pretrain.evaluation.evaluator import Evaluator
+from mallam.pretrain.evaluation.tasks import Prompt, build_prompts, read_task
+from mallam.pretrain.release.models import find_model
 
 from .harness import ROOT, Bench, Figure, measure, peer_python
 
@@ -51,14 +49,15 @@ def _prompts(bench: Bench) -> list[Prompt]:
     for count, shots, answer_with in SLICES:
         limit = max(1, count // 20) if bench.quick else count
         settings = EvalConfig(limit=limit, prompt=PromptConfig(answer_with=answer_with))
-        prompts += Paper.of(task, shots, settings, seed=0).prompts
+        prompts += build_prompts(task, shots, settings, seed=0)
     return prompts
 
 
 def _score(model: str, prompts: list[Prompt]) -> tuple[list[float], float]:
-    loaded, settings = load_pretrained(model, "fp32"), EvalConfig()
-    loaded.model.cpu()
-    answer_all(loaded, prompts[:1], settings, 0, "warm-up")
+    evaluator = Evaluator([find_model(model)], EvalConfig(precision="fp32"), seed=0)
+    (loaded,) = evaluator.models
+    loaded.network.cpu()
+    evaluator.answer(loaded, prompts[:1], "warm-up")
     started = time.perf_counter()
-    answers, _ = answer_all(loaded, prompts, settings, 0, "scoring")
-    return [total for answer in answers for total in answer.evidence["log_likelihoods"]], time.perf_counter() - started
+    answers = evaluator.answer(loaded, prompts, "scoring")
+    return [total for _, evidence in answers for total in evidence["log_likelihoods"]], time.perf_counter() - started

@@ -6,10 +6,10 @@ from mallam.lazy import exports
 
 if TYPE_CHECKING:
     from .api import train
-    from .evaluation.api import evaluate
+    from .evaluation.stage import evaluate
     from .outcomes import Paused
-    from .release.api import export
-    from .release.generation import generate
+    from .release.inference import generate
+    from .release.stage import export
 
 __all__ = ["Paused", "evaluate", "export", "generate", "train"]
 __getattr__ = exports(
@@ -17,8 +17,8 @@ __getattr__ = exports(
     {
         "Paused": ".outcomes",
         "train": ".api",
-        "evaluate": ".evaluation.api",
-        "export": ".release.api",
-        "generate": ".release.generation",
+        "evaluate": ".evaluation.stage",
+        "export": ".release.stage",
+        "generate": ".release.inference",
     },
 )

@@ -10,8 +10,9 @@ from .base import ConfigPath, Count, Section, Several, Size
 class PromptConfig(Section):
     """How a multiple-choice question is put. The default wording is that of the original Tatabahasa test."""
 
-    answer_with: Literal["letter", "text"] = "letter"
-    """Weigh the letters of listed choices, or each choice's own text, which small models follow better."""
+    answer_with: Literal["letter", "text", "gap"] = "letter"
+    """Weigh the letters of listed choices; each choice's own text, which small models follow better; or the whole
+    sentence that each choice makes in the question's gap."""
     instruction: str = "Jawab soalan yang diberikan"
     """The instruction of a question that has none of its own."""
     objective: str = "objektif:"
@@ -30,7 +31,7 @@ class EvalConfig(Section):
     heldout_tokens: Annotated[Count, Field(ge=0)] = 100_000
     """Held-out tokens to score, shared evenly among the sources; 0 scores none."""
     tasks: Several[ConfigPath] = ()
-    """Files of multiple-choice questions."""
+    """Files of multiple-choice questions or of minimal pairs."""
     shots: Several[NonNegativeInt] = Field(default=(0, 1, 3), min_length=1)
     """Each task is scored with each of these numbers of solved examples."""
     method: Literal["likelihood", "vote"] = "likelihood"
@@ -48,7 +49,7 @@ class EvalConfig(Section):
     @model_validator(mode="after")
     def _a_vote_is_on_letters(self) -> Self:
         if self.method == "vote" and self.prompt.answer_with != "letter":
-            raise ValueError("the vote is on letters, so answering with text needs method: likelihood")
+            raise ValueError("the vote is on letters, so answering otherwise needs method: likelihood")
         return self
 
 
@@ -59,14 +60,18 @@ class ExportConfig(Section):
     """The checkpoint that is evaluated and becomes `model/`; by default the newest."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of the stored weights; `auto` is the one in which the model computed while training."""
-    shard_size: Annotated[Size, Field(gt=0)] = 2_000_000_000
-    """The most weight in one safetensors file, unless a single tensor is larger."""
+    shard_size: Annotated[Size, Field(gt=0)] = 500_000_000
+    """The most weight in one safetensors file, and so in memory, unless a single tensor is larger."""
     name: str | None = None
     """The title of the model card; by default the name of `run_dir`."""
     description: str | None = None
     """Your own opening paragraph for the card, in Markdown."""
     license: str | None = None
     """The licence under which you release the weights, as the Hub spells it, such as `apache-2.0`."""
+    base_name: str | None = None
+    """What the card calls the model that was continued or tuned, best its Hub name; by default from its folder."""
+    base_license: str | None = None
+    """That model's licence; by default the one in its README.md."""
 
 
 class FinetuneConfig(Section):

@@ -91,7 +91,7 @@ class Encoder:
     @property
     def end_of_turn_id(self) -> int | None:
         """The special token with which the chat template ends an answer."""
-        marker = self._markers.search(self._answer_ending)
+        marker = self.special_tokens.search(self._answer_ending)
         return self.tokenizer.token_to_id(marker[0]) if marker else None
 
     def _turn_span(self, messages: Messages, tools: Any, at: int, rendered: str) -> Span:
@@ -116,7 +116,7 @@ class Encoder:
     def _ending_length(self, following: str) -> int:
         """How much of the text after an answer ends it: up to its first special token."""
         ending = following[: _shared_length(following, self._answer_ending)]
-        marker = self._markers.search(ending)
+        marker = self.special_tokens.search(ending)
         return marker.end() if marker else len(ending)
 
     @cached_property
@@ -137,7 +137,7 @@ class Encoder:
                 swaps[match[0][0]] = next(unused)
             return swaps[match[0][0]] + match[0][1:]
 
-        hidden = map_strings(value, lambda text: self._markers.sub(swap, text))
+        hidden = map_strings(value, lambda text: self.special_tokens.sub(swap, text))
         return hidden, {ord(stand_in): original for original, stand_in in swaps.items()}
 
     def _encode_rendered(self, rendered: str, restore: dict[int, str]) -> tuple[list[int], list[Span]]:
@@ -148,7 +148,7 @@ class Encoder:
         ids: list[int] = []
         offsets: list[Span] = []
         position = 0
-        for at, run in enumerate(self._markers.split(rendered)):
+        for at, run in enumerate(self.special_tokens.split(rendered)):
             tokenizer = self._with_specials if at % 2 else self.tokenizer
             encoding = tokenizer.encode(run.translate(restore), add_special_tokens=False)
             ids += encoding.ids
@@ -187,7 +187,8 @@ class Encoder:
         return PreTrainedTokenizerFast.from_pretrained(self.folder, local_files_only=True)
 
     @cached_property
-    def _markers(self) -> re.Pattern[str]:
+    def special_tokens(self) -> re.Pattern[str]:
+        """Matches the spelling of a special token, as its one group."""
         spellings = [token.content for token in self.tokenizer.get_added_tokens_decoder().values() if token.special]
         return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
 

@@ -1,4 +1,4 @@
-"""Log-likelihoods of token spans under a causal model, with as little computing as the spans allow."""
+"""Log-likelihoods of token spans under a causal model, in batches that share rows and need little padding."""
 
 import inspect
 import math
@@ -12,9 +12,7 @@ import torch
 
 from mallam.errors import RunError
 
-from ..release.loading import sharing_cores
-
-Tokens = tuple[int, ...]
+from ..release.inference import Tokens, sharing_cores
 
 # A batch is closed rather than padded by more than this share of its tokens.
 MAX_PADDING = 0.05
@@ -31,24 +29,24 @@ class Span:
 def log_likelihoods(
     model: Any, spans: Sequence[Span], batch_tokens: int | None = None, advance: Callable[[int], None] = lambda _: None
 ) -> list[float]:
-    """One sum in nats for each span. `advance` is told how many spans each batch has settled."""
+    """One sum in nats for each span. `advance` is told how many spans each batch has finished."""
     # Spans that differ only in their last token, as the letters of a question do, share one row.
-    askers: dict[Tokens, list[Span]] = {}
+    by_row: dict[Tokens, list[Span]] = {}
     for span in spans:
-        askers.setdefault(span.tokens[:-1], []).append(span)
-    planned = batches(list(askers), batch_tokens or (1024 if model.device.type == "cpu" else 16384))
+        by_row.setdefault(span.tokens[:-1], []).append(span)
+    planned = batches(list(by_row), batch_tokens or (1024 if model.device.type == "cpu" else 16384))
     sums: dict[Span, float] = {}
     with sharing_cores(model) as at_once, ThreadPoolExecutor(at_once) as pool:
-        for settled in (pool.map if at_once > 1 else map)(partial(_one_pass, model, askers), planned):
-            sums.update(settled)
-            advance(len(settled))
+        for finished in (pool.map if at_once > 1 else map)(partial(_one_pass, model, by_row), planned):
+            sums.update(finished)
+            advance(len(finished))
     if not all(map(math.isfinite, sums.values())):
         raise RunError("The model gives likelihoods that are not numbers, so it cannot be scored.")
     return [sums[span] for span in spans]
 
 
 def batches(rows: Sequence[Tokens], batch_tokens: int) -> Iterator[list[Tokens]]:
-    """Rows of like length, longest first, so that a batch too big for memory fails at once."""
+    """Groups rows of similar length, longest first, so that a batch too big for memory fails at once."""
     batch: list[Tokens] = []
     filled = 0
     for row in sorted(rows, key=lambda row: (-len(row), row)):
@@ -63,10 +61,10 @@ def batches(rows: Sequence[Tokens], batch_tokens: int) -> Iterator[list[Tokens]]
 
 
 @torch.inference_mode()
-def _one_pass(model: Any, askers: dict[Tokens, list[Span]], rows: list[Tokens]) -> list[tuple[Span, float]]:
-    first = min(span.start for row in rows for span in askers[row]) - 1
+def _one_pass(model: Any, by_row: dict[Tokens, list[Span]], rows: list[Tokens]) -> list[tuple[Span, float]]:
+    first = min(span.start for row in rows for span in by_row[row]) - 1
     logits = _logits_from(model, rows, first)
-    return [(span, _span_sum(logits[at], first, span)) for at, row in enumerate(rows) for span in askers[row]]
+    return [(span, _span_sum(logits[at], first, span)) for at, row in enumerate(rows) for span in by_row[row]]
 
 
 def _logits_from(model: Any, rows: list[Tokens], first: int) -> torch.Tensor:

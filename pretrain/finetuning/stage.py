@@ -1,28 +1,39 @@
-"""The finetune stage: an exported model and chats in, finetune/model/ out. The base is only read."""
+"""The finetune stage and command: an exported model and chats in, finetune/model/ out. The base is only read."""
 
+import math
 import os
 import shutil
-import time
-from itertools import islice
 from pathlib import Path
+from typing import Annotated
 
-from mallam import manifest, runlog
+import typer
+
+from mallam import manifest, pipeline, runlog
 from mallam.config import RunConfig
+from mallam.config.base import resolve_path
 from mallam.config.load import save_config
+from mallam.config.release import FinetuneConfig
+from mallam.config.train import ModelConfig, TrainConfig
 from mallam.errors import RunError, UserError
 from mallam.files import content_checksums, digest_of
 from mallam.lease import Lease
 from mallam.manifest import Fingerprint
+from mallam.options import ConfigOption, SetOption, run_config
 from mallam.readers import find_files
+from mallam.retry import wait_until
+from mallam.shards import read_catalog
+from mallam.shards.vocabulary import read_vocabulary
 
 from .. import stage as training
 from ..checkpoints import list_checkpoints
 from ..engine.architecture import pretrained_config, weight_files
 from ..release import stage as exporting
-from ..release.places import CHATS, FINETUNE, chats_of, exported, tokenizer_files
-from .tuning_run import base_of, context_of, prepared_run
+from ..release.models import CHATS, FINETUNE, MODEL, read_chats_manifest, read_export, refuse_damaged, tokenizer_files
 
-_ROWS_CHECKED_FIRST = 1000
+_LEAST_STEPS_AN_EPOCH = 16
+# These `train` keys were chosen for pretraining's data and length, so tuning takes their defaults.
+_NOT_INHERITED = ("optimizer", "schedule", "decay_steps", "final_lr_ratio", "heldout_every", "mix", "shards")
+_WRITTEN = ("dropped.jsonl", "config.resolved.yaml", "tokenizer", "shards", "train", MODEL)
 # A tuning can be lengthened, and the licence is only words on the card. Paths stand in it by their content.
 _FREE_TO_CHANGE = {"epochs", "steps", "license", "data", "base", "context"}
 
@@ -34,11 +45,14 @@ def check(config: RunConfig) -> None:
     find_files(settings.data)
     if settings.base:
         _check_base(config)
-    if chats_of(config.run_dir / FINETUNE) is None:
-        from .chats import entries, read_messages
+    folder = config.run_dir / FINETUNE
+    if read_chats_manifest(folder) is None:
+        taken = [name for name in _WRITTEN if (folder / name).exists()]
+        if taken and not (folder / ".lease").is_dir():
+            raise UserError(f"{folder} holds {taken[0]}, which mallam did not make and tuning would replace. Move it.")
+        from .chats import check_first_rows
 
-        for entry in islice(entries(settings), _ROWS_CHECKED_FIRST):
-            read_messages(entry, settings)
+        check_first_rows(settings)
 
 
 def why_outdated(config: RunConfig) -> str | None:
@@ -46,7 +60,7 @@ def why_outdated(config: RunConfig) -> str | None:
         return "there is no base model yet"
     if reason := _why_unprepared(config):
         return reason
-    tuning = prepared_run(config)
+    tuning = tuning_run(config)
     return training.why_outdated(tuning) or exporting.why_outdated(tuning)
 
 
@@ -59,15 +73,90 @@ def run(config: RunConfig, restart: bool = False) -> None:
         raise UserError(f"--restart cannot run under a launcher. Delete {config.run_dir / FINETUNE} instead.")
     _check_base(config)
     if not leads:
-        _await_preparation(config)
+        if not wait_until(lambda: not _why_unprepared(config), config.train.recovery.wait_minutes * 60, 1):
+            raise RunError("Rank 0 has not packed the chats within train.recovery.wait_minutes.")
     elif restart or _why_unprepared(config):
         _prepare(config, restart)
-    tuning = prepared_run(config)
+    tuning = tuning_run(config)
     if leads:
         save_config(tuning)
     training.run(tuning)
     if leads:
         exporting.run(tuning)
+
+
+def finetune(
+    config: ConfigOption = None,
+    set_: SetOption = None,
+    data: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Chats, instead of finetune.data; may be repeated.")
+    ] = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Delete the tuning's checkpoints and start again from the base.")
+    ] = False,
+) -> None:
+    """Tune the run's model on chats. The same command resumes."""
+    run = run_config(config, set_)
+    if data:
+        chats = run.finetune.model_copy(update={"data": tuple(map(resolve_path, data))})
+        run = run.model_copy(update={"finetune": chats})
+    if not run.finetune.base and not (base_of(run) / "config.json").exists() and list_checkpoints(run.run_dir):
+        check(run)
+        pipeline.run_stage("export", run)
+    pipeline.run_stage("finetune", run, restart=restart)
+
+
+def base_of(config: RunConfig) -> Path:
+    return config.finetune.base or config.run_dir / MODEL
+
+
+def context_of(config: RunConfig) -> int:
+    return config.finetune.context or config.pack.context
+
+
+def tuning_run(config: RunConfig) -> RunConfig:
+    """The tuning as a run of its own, in finetune/, which the train and export stages take like any other."""
+    folder = config.run_dir / FINETUNE
+    catalog = read_catalog(folder / "shards")
+    if catalog is None or read_chats_manifest(folder) is None:
+        raise UserError(f"{folder} holds no tuning. Run `mallam finetune` first.")
+    sequences = sum(source.train.samples for source in catalog.sources.values())
+    name = config.export.name or config.run_dir.name
+    # For a continued run, these keys describe its own base, and not the model that is tuned.
+    own_base = {"base_name": None, "base_license": None} if config.model.init_from else {}
+    return config.model_copy(
+        update={
+            "run_dir": folder,
+            "data_dir": folder,
+            "sources": {},
+            "finetune": config.finetune.model_copy(update={"data": ()}),
+            "pack": config.pack.model_copy(update={"context": catalog.context}),
+            "model": ModelConfig(init_from=base_of(config), sliding_window=_wider_window(config, catalog.context)),
+            "train": training_settings(config.train, config.finetune, sequences),
+            "wandb": config.wandb.model_copy(update={"name": f"{config.wandb.name or config.run_dir.name}-finetune"}),
+            "export": config.export.model_copy(update={"step": None, "name": f"{name}-instruct"} | own_base),
+        }
+    )
+
+
+def training_settings(train: TrainConfig, finetune: FinetuneConfig, sequences: int) -> TrainConfig:
+    batch = finetune.global_batch or max(1, min(train.global_batch, sequences // _LEAST_STEPS_AN_EPOCH))
+    own = {
+        "global_batch": batch,
+        "steps": finetune.steps or math.ceil(finetune.epochs * sequences / batch),
+        "lr": finetune.lr,
+        "warmup_steps": finetune.warmup_steps,
+    }
+    if finetune.context:  # what fitted at pretraining's length may not fit at this one
+        own["micro_batch"] = "auto"
+    defaults = TrainConfig()
+    return train.model_copy(update={key: getattr(defaults, key) for key in _NOT_INHERITED} | own)
+
+
+def _wider_window(config: RunConfig, context: int) -> int | None:
+    """Attention reaches across the whole sequence, unless the user chose a window for this model."""
+    window = pretrained_config(base_of(config))["sliding_window"]
+    return context if window and window < context and config.model.sliding_window is None else None
 
 
 def _check_base(config: RunConfig) -> None:
@@ -81,14 +170,17 @@ def _check_base(config: RunConfig) -> None:
     pretrained_config(base)
     if not (base / "tokenizer.json").is_file():
         raise UserError(f"{base} has no tokenizer.json. Put the model's tokenizer files beside its weights.")
+    read_vocabulary(base)
+    weight_files(base)
 
 
 def _prepare(config: RunConfig, restart: bool) -> None:
-    from .preparing import prepare
+    from .chats import pack_chats
 
+    refuse_damaged(base_of(config))
     folder = config.run_dir / FINETUNE
     with Lease(folder) as lease, Lease(runlog.folder(folder)) as training_lease:
-        fingerprint, before = _fingerprint(config), chats_of(folder)
+        fingerprint, before = _fingerprint(config), read_chats_manifest(folder)
         changes = fingerprint.changes_since(before.fingerprint) if before else []
         if changes and not restart and list_checkpoints(folder):
             raise UserError(
@@ -97,7 +189,7 @@ def _prepare(config: RunConfig, restart: bool) -> None:
             )
         if restart or changes:
             _empty(training_lease.folder)
-        prepare(lease, config.finetune, base_of(config), context_of(config), fingerprint)
+        pack_chats(lease, config, base_of(config), context_of(config), fingerprint)
 
 
 def _empty(folder: Path) -> None:
@@ -108,14 +200,6 @@ def _empty(folder: Path) -> None:
             shutil.rmtree(path)
 
 
-def _await_preparation(config: RunConfig) -> None:
-    deadline = time.monotonic() + config.train.recovery.wait_minutes * 60
-    while _why_unprepared(config):
-        if time.monotonic() > deadline:
-            raise RunError("Rank 0 has not packed the chats within train.recovery.wait_minutes.")
-        time.sleep(1)
-
-
 def _why_unprepared(config: RunConfig) -> str | None:
     return manifest.why_outdated(config.run_dir / FINETUNE, CHATS, _fingerprint(config))
 
@@ -124,9 +208,13 @@ def _fingerprint(config: RunConfig) -> Fingerprint:
     folder, base = config.run_dir / FINETUNE, base_of(config)
     settings = config.finetune.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_TO_CHANGE)
     chats = content_checksums([file.path for file in find_files(config.finetune.data)], folder / ".chats.json")
-    if ours := exported(base):
+    if ours := read_export(base):
         weights = str(ours.details["checkpoint"])
     else:
         weights = digest_of(content_checksums([*weight_files(base), *tokenizer_files(base)], folder / ".base.json"))
     inputs = {"the base model": weights, "finetune.data": digest_of(chats)}
-    return Fingerprint({"finetune": settings | {"context": context_of(config)}}, inputs)
+    recorded = {"finetune": settings | {"context": context_of(config)}, "clean": config.clean.redaction}
+    packed = read_chats_manifest(folder)
+    if packed and "redactions" not in packed.details and list_checkpoints(folder):
+        del recorded["clean"]  # a tuning that began before chats were redacted goes on with its own shards
+    return Fingerprint(recorded, inputs)

@@ -1,192 +1,227 @@
-"""The model card, as Markdown. It names no path, host or error text of the machines that trained."""
+"""The model card, from the run's records. It names no path, host or error text of the machines that trained."""
 
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from mallam.console import human_seconds, printable
+from mallam import runlog
+from mallam.config import RunConfig
+from mallam.console import human_seconds, printable, say, warn
+from mallam.files import describe, digest_of, read_json, write_json, write_text
+from mallam.hub_names import HUB_NAME
+from mallam.language_codes import CODE, UNKNOWN
+from mallam.ledger import DOCUMENT_FOLDERS, Ledger, SourceFolder, committed_sources
+from mallam.shards import read_catalog
 
-from ..evaluation import tables
-from .records import Records
+from ..checkpoints import Checkpoint
+from ..evaluation import results
+from ..evaluation.results import Results
+from .models import CARD, checkpoint_id, read_chats_manifest, read_export
 
-_USE = """```python
-from transformers import pipeline
-
-model = pipeline("text-generation", model="FOLDER_OR_HUB_NAME")
-print(model({prompt}, max_new_tokens=60)[0]["generated_text"]{answer})
-```"""
-_ACTIVE = re.compile(r"[\\`*\[\]<>|&]|(?<!\w)_|_(?!\w)")
-_INCIDENTS_LISTED = 30
+_STAMP = ".card.json"
+_MARKUP = re.compile(r"[\\`*\[\]<>|&]|(?<!\w)_|_(?!\w)")
+_FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.S)
+_LEAST_SHARE_OF_A_LANGUAGE = 0.01
 
 
-def render(records: Records) -> str:
-    sections = {
-        "Model": _model(records),
-        "Training data": _data(records),
-        "What was filtered": _filtered(records),
-        "Recipe": _recipe(records),
-        "Scores": _scores(records),
-        "Incidents": _incidents(records),
-        "Compute": _compute(records),
-        "Limits": _limits(records),
-        "The base model": _base(records),
+class SourceRow(NamedTuple):
+    name: str
+    license: str
+    credit: str | None
+    documents: int | None
+    tokens: int | None
+    tokens_trained: int
+    epochs: float | None
+
+
+def why_outdated(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> str | None:
+    if not (folder / CARD).exists() or not (folder / _STAMP).exists():
+        return "it has no model card"
+    same = read_json(folder / _STAMP).get("inputs") == _inputs(config, checkpoint, folder)
+    return None if same else "the scores or the card's settings changed"
+
+
+def write(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> None:
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"cell": _cell, "counted": _counted, "json": json.dumps, "duration": human_seconds}
+    templates.globals |= {"table": _table, "results": results}
+    text = templates.get_template("card.md.jinja").render(_facts(config, checkpoint, folder))
+    last = read_json(folder / _STAMP).get("checksum") if (folder / _STAMP).exists() else None
+    checksum = write_unless_edited(folder / CARD, text, last)
+    write_json(folder / _STAMP, {"inputs": _inputs(config, checkpoint, folder), "checksum": checksum})
+
+
+def write_unless_edited(path: Path, text: str, last_checksum: str | None) -> str | None:
+    """Writes `text`, beside `path` if the user has changed that file. Returns the checksum to pass next time."""
+    if path.exists() and describe(path).checksum != last_checksum and path.read_bytes() != text.encode():
+        beside = path.with_stem(f"{path.stem}.generated")
+        write_text(beside, text)
+        warn(f"{path} was edited and is kept. The new version is {beside.name}.")
+        return last_checksum
+    write_text(path, text)
+    say(f"Wrote {path}")
+    return describe(path).checksum
+
+
+def _inputs(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> str:
+    scores, base = _scores(config, checkpoint, folder), config.model.init_from
+    return digest_of(
+        [
+            checkpoint_id(checkpoint),
+            config.export.model_dump(mode="json", exclude_defaults=True, exclude={"step", "shard_size"}),
+            sorted(record["key"] for record in scores.heldout + scores.tasks),
+            {name: [source.license, source.credit] for name, source in config.sources.items()},
+            config.finetune.license if read_chats_manifest(config.run_dir) else None,
+            *([_base_card(base)] if base else []),
+        ]
+    )
+
+
+def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
+    """The template's variables."""
+    from ..launch.overseer import held_spans
+    from ..plan.cost import spending
+
+    saved, chats, exported = checkpoint.manifest, read_chats_manifest(config.run_dir), read_export(folder)
+    assert exported is not None
+    events = [event for event in runlog.read_events(config.run_dir) if event["time"] <= saved["time"]]
+    now = [{"event": "alive", "time": saved["time"], "attempt": events[-1]["attempt"]}] if events else []
+    starts = [event for event in events if event["event"] == "start"]
+    recipe = {key.removeprefix("train."): value for key, value in saved["settings"].items()}
+    sources = _sources(config, checkpoint, config.finetune.license if chats else None)
+    stages = {stage: _committed(config.data_dir / name, sources) for stage, name in DOCUMENT_FOLDERS.items()}
+    ledgers = {stage: Ledger.total(source.ledger for source in found) for stage, found in stages.items() if found}
+    return {
+        "name": config.export.name or config.run_dir.name,
+        "export": config.export,
+        "saved": saved,
+        "parameters": sum(map(math.prod, checkpoint.weights.values())),
+        "precision": exported.details["precision"],
+        "tuned": chats is not None,
+        "base": _base(config, chats is not None),
+        "sources": sources,
+        "ledgers": {"reading the chats": Ledger(**chats.details["ledger"])} if chats else ledgers,
+        "redactions": chats.details.get("redactions") if chats else _clean_counts(stages["clean"], "redactions"),
+        "languages": _languages(_clean_counts(stages["clean"], "languages") or Counter()),
+        "recipe": recipe | (starts[-1].get("settings", {}) if starts else {}),
+        "scores": _scores(config, checkpoint, folder),
+        "starts": starts,
+        "incidents": [(event.get("step"), story) for event in events if (story := _incident(event))],
+        "spent": spending(held_spans(events + now), config.train.price_per_gpu_hour),
     }
-    body = [part for title, parts in sections.items() if parts for part in (f"## {title}", *parts)]
-    return "\n\n".join([_front_matter(records), f"# {_text(records.name)}", *_opening(records), *body]) + "\n"
 
 
-def _front_matter(records: Records) -> str:
-    fields = {"library_name": "transformers", "pipeline_tag": "text-generation", "license": records.export.license}
-    lists = {"language": records.languages, "tags": ["mallam", *["conversational"] * records.tuned]}
-    return "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in (fields | lists).items() if v), "---"])
+def _scores(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> Results:
+    """The scores of these weights, under a name that is no path, and the base's on the same text."""
+    run_dir = config.run_dir.parent if read_chats_manifest(config.run_dir) else config.run_dir
+    stored, exported = Results.read(run_dir / results.FOLDER), read_export(folder)
+    own = stored.of_model({checkpoint_id(checkpoint), exported.digest if exported else ""}, f"step {checkpoint.step}")
+    return own.with_base_from(stored) if run_dir == config.run_dir else own
 
 
-def _opening(records: Records) -> list[str]:
-    tokens = records.checkpoint.manifest["total_tokens"]
-    if records.tuned:
-        how = f"tuned with mallam on {tokens:,} tokens of assistants' answers"
-        use = _USE.format(prompt='[{"role": "user", "content": "..."}]', answer='[-1]["content"]')
-    else:
-        how = f"trained with mallam on {tokens:,} tokens. It continues text and does not follow instructions"
-        use = _USE.format(prompt='"..."', answer="")
-    return [*filter(None, [records.export.description]), f"A Mistral-architecture language model, {how}.", use]
+def _base(config: RunConfig, tuned: bool) -> dict[str, Any] | None:
+    """The name, licence and card of the model that the run began from."""
+    import yaml
+
+    if (folder := config.model.init_from) is None:
+        return None
+    card, ours = _base_card(folder), read_export(folder) is not None
+    front, title = _FRONT_MATTER.match(card), re.search(r"^# (.+)", card, re.M)
+    try:
+        fields = dict(yaml.safe_load(front[1])) if front else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        fields = {}
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", folder.as_posix())  # the Hub client's layout
+    found = "/".join(cached.groups()) if cached else title[1].replace("\\", "") if ours and title else folder.name
+    name = config.export.base_name or found
+    return {
+        "name": name,
+        "on_hub": bool(HUB_NAME.fullmatch(name)),
+        "license": config.export.base_license or fields.get("license_name") or fields.get("license"),
+        # With the card, the base's sources and their licences travel with the new weights.
+        "card": _FRONT_MATTER.sub("", card).strip() if ours or tuned else "",
+    }
 
 
-def _model(records: Records) -> list[str]:
-    checkpoint, config = records.checkpoint, records.checkpoint.model_config
-    return _facts(
-        ("Parameters", sum(map(math.prod, checkpoint.weights.values()))),
-        ("Layers", config["num_hidden_layers"]),
-        ("Width", config["hidden_size"]),
-        ("Heads (key and value heads)", f"{config['num_attention_heads']} ({config['num_key_value_heads']})"),
-        ("Vocabulary", config["vocab_size"]),
-        ("Context in training", checkpoint.manifest["context"]),
-        ("Weights", records.precision),
-        ("Licence", records.export.license or "not stated"),
-    )
+def _base_card(folder: Path) -> str:
+    return (folder / CARD).read_text("utf-8-sig", "replace") if (folder / CARD).is_file() else ""
 
 
-def _data(records: Records) -> list[str]:
-    header = ["Source", "Licence", "Credit", "Documents", "Tokens", "Tokens trained on", "Epochs"]
-    rows = [
-        [s.name, s.license or "not stated", s.credit, s.documents, s.tokens, s.tokens_trained, s.epochs]
-        for s in records.sources
-    ]
-    unstated = sum(not source.license for source in records.sources)
-    caution = f"No licence was stated for {unstated} of the {len(rows)} sources. Check their terms before use."
-    return [_table(header, rows), *[caution] * bool(unstated)]
+def _sources(config: RunConfig, checkpoint: Checkpoint, chats_license: str | None) -> list[SourceRow]:
+    """What the checkpoint has read, by its own data order, whatever the run file says today."""
+    from mallam.shards.order import DataOrder, Phase
+
+    order, context = checkpoint.manifest["order"], checkpoint.manifest["context"]
+    drawn = DataOrder({}, [Phase(**phase) for phase in order["phases"]]).drawn(checkpoint.manifest["position"])
+    catalog = read_catalog(config.data_dir / "shards")
+    rows = []
+    for name, samples in sorted(drawn.items(), key=lambda item: -item[1]):
+        source, packed = config.sources.get(name.partition("+")[0]), catalog.sources.get(name) if catalog else None
+        terms = ((source.license if source else chats_license) or "not stated", source.credit if source else None)
+        if packed and packed.digest == order["digests"].get(name):
+            counts, epochs = packed.train, samples / packed.train.samples
+            rows.append(SourceRow(name, *terms, counts.documents, counts.tokens, round(epochs * counts.tokens), epochs))
+        else:
+            rows.append(SourceRow(name, *terms, None, None, samples * context, None))
+    return [row for row in rows if row.tokens_trained]
 
 
-def _filtered(records: Records) -> list[str]:
-    rows = [
-        [stage, ledger.received, ledger.kept, _counted(Counter(ledger.dropped)) or "none"]
-        for stage, ledger in records.ledgers.items()
-    ]
-    return [_table(["Stage", "In", "Kept", "Dropped"], rows) if rows else "The data came with no record of filtering."]
+def _committed(stage_folder: Path, sources: list[SourceRow]) -> list[SourceFolder]:
+    names = {source.name for source in sources}
+    return [source for name, source in (committed_sources(stage_folder) or {}).items() if name in names]
 
 
-def _recipe(records: Records) -> list[str]:
-    manifest, resolved = records.checkpoint.manifest, records.last_start.get("settings", {})
-    train = {key.removeprefix("train."): value for key, value in manifest["settings"].items()} | resolved
-    return _facts(
-        ("Steps", f"{records.checkpoint.step:,} of {train['steps']:,}"),
-        ("Sequences a step", train["global_batch"]),
-        ("Optimizer", manifest["optimizer"]),
-        ("Peak learning rate", train["lr"]),
-        ("Schedule", train["schedule"]),
-        ("Warm-up steps", train["warmup_steps"]),
-        ("AdamW betas", ", ".join(map(str, train["betas"]))),
-        ("Weight decay", train["weight_decay"]),
-        ("Gradient clipping", train["clip"]),
-        ("Precision", manifest["precision"]),
-        ("ZeRO stage", train["zero_stage"]),
-        ("Seed", str(manifest["seed"])),
-    )
+def _clean_counts(cleaned: list[SourceFolder], key: str) -> Counter[str] | None:
+    """One of clean's tallies, summed over the sources; None if a source has no record of it."""
+    tallies = [source.manifest.details.get("rules", {}).get(key) for source in cleaned]
+    return sum(map(Counter, tallies), Counter()) if tallies and None not in tallies else None
 
 
-def _scores(records: Records) -> list[str]:
-    parts = []
-    for record in records.scores.heldout:
-        what = "text held out from training" if record["text"] == "held-out" else "the publisher's own test files"
-        parts.append(f"On {what}; lower is better. Bits per byte compare across tokenizers, and loss does not.")
-        parts += [_table(*tables.text_table([record], group)) for group in ("sources", "languages")]
-    if tasks := records.scores.tasks:
-        notes = tables.task_notes(tasks) + tables.unscored_notes(tasks)
-        parts += [_table(*tables.task_table(tasks)), "\n".join(f"- {_text(note)}" for note in notes)]
-    return parts or ["These weights have not been evaluated."]
+def _languages(documents: Counter[str]) -> list[str]:
+    """Codes as the Hub wants them: ms for ms-Arab, and none for an unknown language or for source code."""
+    codes: Counter[str] = Counter()
+    for language, count in documents.items():
+        codes[language.partition("-")[0]] += count
+    least = codes.total() * _LEAST_SHARE_OF_A_LANGUAGE
+    return [code for code, count in codes.most_common() if count >= least and code not in (UNKNOWN, CODE)]
 
 
-def _incidents(records: Records) -> list[str]:
-    if not records.events:
-        return ["The run's log was not at hand."]
-    told = [(event.get("step"), story) for event in records.events if (story := _story(event))]
-    if not told:
-        return ["None: no failure, rollback, skipped step or change of settings."]
-    rest = Counter(event["event"] for event in [e for e in records.events if _story(e)][_INCIDENTS_LISTED:])
-    return [_table(["Step", "What happened"], told[:_INCIDENTS_LISTED]), *[f"Later: {_counted(rest)}."] * bool(rest)]
-
-
-def _story(event: dict[str, object]) -> str | None:
-    changes = event.get("changes")
-    stories = {
+def _incident(event: runlog.Row) -> str | None:
+    """Unlike the terminal's sentences, these hold no error text, host or value of a setting."""
+    sentences = {
         "failure": f"The workers were restarted ({event.get('kind')}).",
         "rollback": f"Training went back to step {event.get('to_step')}, with the rate times {event.get('lr_factor')}.",
         "skip": "The update was not finite, and was skipped.",
         "resize": f"The workers went from {event.get('before')} to {event.get('after')}.",
         "damaged": "A damaged checkpoint was set aside.",
         "fork": "The run began from another run's checkpoint.",
-        "change": f"Settings changed: {', '.join(changes) if isinstance(changes, dict) else ''}.",
+        "change": f"Settings changed: {', '.join(event.get('changes') or ())}.",
     }
-    return stories.get(str(event["event"]))
+    return sentences.get(event["event"])
 
 
-def _compute(records: Records) -> list[str]:
-    starts = [event for event in records.events if event["event"] == "start"]
-    if not starts:
-        return ["The run's log was not at hand."]
-    workers, spent = sorted({start["workers"] for start in starts}), records.spent
-    return _facts(
-        ("Device", ", ".join(dict.fromkeys(start["device"] for start in starts))),
-        ("Workers", workers[0] if len(workers) == 1 else f"{workers[0]} to {workers[-1]}"),
-        ("Time, with restarts and repeated steps", human_seconds(spent.hours * 3600)),
-        ("Worker-hours", spent.gpu_hours),
-        ("Cost at the stated price", spent.cost),
-    )
-
-
-def _limits(records: Records) -> list[str]:
-    return ["The model can repeat its training text and state falsehoods. Its safety was not tested."]
-
-
-def _base(records: Records) -> list[str]:
-    """The base model's own card, so that its sources and their licences travel with the tuned weights."""
-    if not records.base_card:
-        return []
-    body = re.sub(r"\A---\n.*?\n---\n", "", records.base_card, flags=re.S)
-    return ["\n".join(f"> {line}".rstrip() for line in body.strip().splitlines())]
-
-
-def _counted(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
-
-
-def _facts(*facts: tuple[str, object]) -> list[str]:
-    return [_table(["", ""], [fact for fact in facts if fact[1] is not None])]
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common()) or "none"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[_text(title[:1].upper() + title[1:]) for title in header], ["---"] * len(header)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in [*lines, *([_cell(value) for value in row] for row in rows)])
+    lines = [[title[:1].upper() + title[1:] for title in header], ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, int) or (isinstance(value, float) and abs(value) >= 1000):
-        return f"{value:,.0f}"
-    return f"{value:.4g}" if isinstance(value, float) else _text("" if value is None else str(value))
-
-
-def _text(text: str) -> str:
-    """On one line, with nothing that Markdown or HTML would act on."""
-    return _ACTIVE.sub(lambda match: "\\" + match[0], printable(" ".join(text.split())))
+    """A value on one line, with nothing that Markdown or HTML would act on."""
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(str("" if value is None else value).split())))

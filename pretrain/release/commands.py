@@ -1,14 +1,17 @@
-"""`mallam export` and `mallam generate`."""
+"""`mallam export`, with its push to the Hugging Face Hub, and `mallam generate`."""
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mallam.console import printable, say
-from mallam.errors import UserError
+from mallam.errors import RunError, UserError
+from mallam.hub_names import HUB_NAME, HUB_PREFIX
+from mallam.manifest import damage
 from mallam.options import ConfigOption, SetOption, run_config
 
 
@@ -25,23 +28,72 @@ def export(
     """Write a checkpoint as a model that stock transformers loads, with a model card."""
     from mallam import pipeline
 
-    from ..finetuning.tuning_run import prepared_run
-    from . import api, hub
-    from .places import MODEL
+    from ..finetuning.stage import tuning_run
+    from . import stage
+    from .models import MODEL
 
-    run = run_config(config, set_)
-    if push:
-        hub.check_push(push)
+    run, repo = run_config(config, set_), push and push.removeprefix(HUB_PREFIX)
+    if repo:
+        _check_repo(repo, public)
     elif public:
         raise UserError("--public goes with --push OWNER/NAME.")
     if step or checkpoint or out or finetuned:
-        folder = api.export(prepared_run(run) if finetuned else run, step=step, checkpoint=checkpoint, out=out)
+        folder = stage.export(tuning_run(run) if finetuned else run, step=step, checkpoint=checkpoint, out=out)
         say(f"The model is in {folder}")
     else:
         pipeline.run_stage("export", run)
         folder = run.run_dir / MODEL
-    if push:
-        hub.push(folder, push, public)
+    if repo:
+        _push(folder, repo, public)
+
+
+def _check_repo(repo: str, public: bool) -> None:
+    """Refuses a bad name, a missing token, or a repository that exists with the other visibility."""
+    from huggingface_hub import HfApi, get_token
+
+    if not HUB_NAME.fullmatch(repo):
+        raise UserError(f"--push {repo}: name the Hub repository as owner/name.")
+    if not get_token():
+        raise UserError("Pushing needs a Hub token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    with _hub_errors(repo):
+        mismatch = HfApi().repo_exists(repo) and HfApi().model_info(repo).private == public
+    if mismatch:
+        state, remedy = ("private", "leave out") if public else ("public", "add")
+        raise UserError(f"{repo} exists and is {state}, so nothing was pushed. To push, {remedy} --public.")
+
+
+def _push(folder: Path, repo: str, public: bool) -> None:
+    """Uploads the model and its card in one commit, which also removes the weights of an earlier push."""
+    from huggingface_hub import HfApi
+
+    from .models import CARD, read_export
+
+    manifest = read_export(folder)
+    problem = damage(folder, manifest, read_files=True) if manifest else f"{folder} is unfinished"
+    if manifest is None or problem:
+        raise UserError(f"{problem}, so nothing was pushed. Delete {folder} and export again.")
+    with _hub_errors(repo):
+        url = HfApi().create_repo(repo, private=not public, exist_ok=True)
+    _check_repo(repo, public)
+    with _hub_errors(repo):
+        HfApi().upload_folder(
+            repo_id=repo,
+            folder_path=folder,
+            allow_patterns=[*manifest.files, CARD],
+            delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
+            commit_message=f"Upload step {manifest.details['step']}",
+        )
+    say(f"Pushed {folder} to {url} ({'public' if public else 'private'}).")
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise UserError(f"The Hub does not let this token write to {repo}. Check the name and HF_TOKEN.") from error
+        raise RunError(f"The push to {repo} failed: {error}\nRun the same command again.") from error
 
 
 def generate(
@@ -56,30 +108,25 @@ def generate(
     bf16: Annotated[bool, typer.Option("--bf16", help="On a CPU, halve the memory that the model takes.")] = False,
 ) -> None:
     """Continue a prompt, or chat with a tuned model."""
-    from .places import locate_model
+    from .models import find_model
 
-    place = locate_model(model, chat)
+    found = find_model(model, chat=chat)
     if system and not chat:
         raise UserError("--system goes with --chat.")
     if prompt is None and not chat and sys.stdin.isatty():
         raise UserError('Give a prompt, as in: mallam generate MODEL "Pada suatu hari".')
-    from .generation import Conversation, Sampling, continue_ids, prompt_ids
-    from .loading import load_pretrained
+    from .inference import Conversation, Generator, LanguageModel
 
-    loaded, sampling = (
-        load_pretrained(place, "bf16" if bf16 else "auto"),
-        Sampling(max_tokens, temperature, top_p, seed),
-    )
+    generator = Generator(LanguageModel(found, "bf16" if bf16 else "auto"), max_tokens, temperature, top_p, seed, _show)
     if chat:
-        conversation = Conversation(loaded, sampling, system)
+        conversation = Conversation(generator, system)
         for line in _typed_lines() if prompt is None else [prompt]:
-            conversation.answer(line, _show)
+            conversation.answer(line)
             say()
     else:
         text = sys.stdin.read().removesuffix("\n") if prompt is None else prompt
-        ids = prompt_ids(loaded, text)
         _show(text)
-        continue_ids(loaded, ids, sampling, _show)
+        generator.complete(generator.encode(text))
         say()
 
 

@@ -1,81 +1,118 @@
 """The export stage: a checkpoint in, model/ and its card out."""
 
-import shutil
+import os
+from collections.abc import Callable
 from pathlib import Path
 
 from mallam import manifest
 from mallam.config import RunConfig
-from mallam.console import human_bytes, say
+from mallam.console import human_bytes, say, warn
 from mallam.errors import UserError
-from mallam.files import describe
+from mallam.files import content_checksums, describe, expand_home
 from mallam.lease import Lease
 from mallam.manifest import MANIFEST, Fingerprint
 from mallam.output import Output
 
 from ..checkpoints import Checkpoint, find_checkpoint
-from . import card_file
-from .places import EXPORT, MODEL, chats_of, checkpoint_id, chosen_checkpoint, tokenizer_files, tokenizer_of
+from . import card
+from .models import (
+    EXPORT,
+    MODEL,
+    checkpoint_id,
+    chosen_checkpoint,
+    read_chats_manifest,
+    read_export,
+    tokenizer_files,
+    tokenizer_of,
+    weight_paths,
+)
 
 
 def check(config: RunConfig) -> None:
-    refuse_foreign_folder(config.run_dir / MODEL)
+    _refuse_foreign_folder(config.run_dir / MODEL)
 
 
 def why_outdated(config: RunConfig) -> str | None:
+    folder = config.run_dir / MODEL
     if (checkpoint := chosen_checkpoint(config)) is None:
         # A model whose checkpoints were deleted to free space is still the run's model.
-        kept = config.export.step is None and (config.run_dir / MODEL / MANIFEST).exists()
-        return None if kept else "it has not run"
-    folder = config.run_dir / MODEL
-    return _why_weights_outdated(config, checkpoint, folder) or card_file.why_outdated(config, checkpoint, folder)
+        return None if config.export.step is None and (folder / MANIFEST).exists() else "it has not run"
+    return (
+        manifest.why_outdated(folder, EXPORT, _fingerprint(config, checkpoint))
+        or _damage(folder, lambda paths: content_checksums(paths, config.run_dir / ".model.json"))
+        or card.why_outdated(config, checkpoint, folder)
+    )
 
 
 def run(config: RunConfig) -> None:
     if why_outdated(config):
-        export_checkpoint(config, find_checkpoint(config.run_dir, config.export.step), config.run_dir / MODEL)
+        export(config)
 
 
-def export_checkpoint(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> None:
-    """When only the scores or the card's settings have changed, the weights are left as they are."""
-    tokenizer_of(config, checkpoint)
-    refuse_foreign_folder(folder)
+def export(
+    config: RunConfig, *, step: int | None = None, checkpoint: str | Path | None = None, out: str | Path | None = None
+) -> Path:
+    """Writes a model that stock transformers loads, and returns its folder.
+
+    By default the newest checkpoint becomes `model/`. One named by `step`, or by its `checkpoint` folder, becomes
+    `model-step-N/`. When only the scores or the card's settings have changed, only the card is written.
+    """
+    if step is not None and checkpoint is not None:
+        raise UserError("Give --step or --checkpoint, not both.")
+    if checkpoint is not None:
+        chosen = Checkpoint.open(expand_home(checkpoint))
+    else:
+        chosen = find_checkpoint(config.run_dir, step or config.export.step)
+    usual = MODEL if step is None and checkpoint is None else f"{MODEL}-step-{chosen.step}"
+    folder = expand_home(out).resolve() if out else config.run_dir / usual
+    tokenizer_dir = tokenizer_of(config, chosen)
+    _refuse_foreign_folder(folder)
+    if folder == config.model.init_from:
+        raise UserError(f"{folder} is the model that this run continues. Export to another folder.")
     with Lease(folder) as lease:
-        if _why_weights_outdated(config, checkpoint, folder):
-            _write_weights(config, checkpoint, lease)
-        if card_file.why_outdated(config, checkpoint, folder):
+        outdated = manifest.why_outdated(folder, EXPORT, _fingerprint(config, chosen))
+        if not outdated and (outdated := _damage(folder, lambda paths: [describe(path).checksum for path in paths])):
+            warn(f"{outdated}, so the model is exported again.")
+        if outdated:
+            _write_weights(config, chosen, tokenizer_dir, lease)
+        if card.why_outdated(config, chosen, folder):
             lease.check()
-            card_file.write(config, checkpoint, folder)
+            card.write(config, chosen, folder)
+    return folder
 
 
-def refuse_foreign_folder(folder: Path) -> None:
-    if folder.is_dir() and not manifest.read_manifest(folder, EXPORT) and not (folder / ".lease").is_dir():
-        others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-        if others:
-            raise UserError(f"{folder} holds {others[0]}, which mallam did not export. Move it, or use another folder.")
+def _write_weights(config: RunConfig, checkpoint: Checkpoint, tokenizer_dir: Path, lease: Lease) -> None:
+    from .weights import write_model
 
-
-def _write_weights(config: RunConfig, checkpoint: Checkpoint, lease: Lease) -> None:
-    from .folder import stored_precision, write_model
-    from .verify import NotVerified
-
+    settings, tuned = config.export, read_chats_manifest(config.run_dir) is not None
+    precision = checkpoint.manifest["precision"] if settings.precision == "auto" else settings.precision
+    if old := read_export(lease.folder):
+        needed = [path.name for path in tokenizer_files(tokenizer_dir)] + ["model.safetensors"]
+        if added := [name for name in needed if name not in old.files and (lease.folder / name).exists()]:
+            raise UserError(f"{lease.folder} holds {added[0]}, which mallam did not export. Move it.")
     output = Output(lease.folder, EXPORT, _fingerprint(config, checkpoint), lease)
-    try:
-        write_model(output, checkpoint, tokenizer_of(config, checkpoint), config.export)
-    except NotVerified:
-        shutil.rmtree(output.staging)  # or the next attempt would take the same files for finished
-        raise
-    details = {
-        "step": checkpoint.step,
-        "checkpoint": checkpoint_id(checkpoint),
-        "precision": stored_precision(config.export, checkpoint),
-        "tuned": chats_of(config.run_dir) is not None,
-    }
-    size = human_bytes(sum(entry.size for entry in output.commit(details).files.values()))
+    write_model(output, checkpoint, tokenizer_dir, precision, settings.shard_size, tuned)
+    details = {"step": checkpoint.step, "checkpoint": checkpoint_id(checkpoint), "precision": precision, "tuned": tuned}
+    written = output.commit(details | {"run": os.path.relpath(config.run_dir, lease.folder)})
+    size = human_bytes(sum(entry.size for entry in written.files.values()))
     say(f"Exported step {checkpoint.step:,} to {lease.folder} ({size}), and checked it with stock transformers.")
 
 
-def _why_weights_outdated(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> str | None:
-    return manifest.why_outdated(folder, EXPORT, _fingerprint(config, checkpoint))
+def _damage(folder: Path, checksums: Callable[[list[Path]], list[str]]) -> str | None:
+    written = read_export(folder)
+    assert written is not None
+    paths = weight_paths(folder, written)
+    for path, checksum in zip(paths, checksums(paths), strict=True):
+        if checksum != written.files[path.name].checksum:
+            return f"{path} is damaged"
+    return None
+
+
+def _refuse_foreign_folder(folder: Path) -> None:
+    if folder.is_dir() and not manifest.read_manifest(folder, EXPORT) and not (folder / ".work").is_dir():
+        others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+        if others:
+            raise UserError(f"{folder} holds {others[0]}, which mallam did not export. Move it, or use another folder.")
 
 
 def _fingerprint(config: RunConfig, checkpoint: Checkpoint) -> Fingerprint:

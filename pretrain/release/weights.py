@@ -1,59 +1,107 @@
-"""A checkpoint's weights as the safetensors files that transformers reads, one tensor in memory at a time."""
+"""Writes a checkpoint as the files that transformers reads, and checks them with transformers."""
 
-import json
 import math
-import struct
-from collections.abc import Callable, Mapping
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-Shapes = Mapping[str, tuple[int, ...]]
+from mallam.batching import in_groups
+from mallam.console import Progress
+from mallam.errors import RunError
+from mallam.files import read_json, write_json
+from mallam.output import Output, Part
+from mallam.shards import Encoder
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-INDEX = "model.safetensors.index.json"
-_STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16"}
+from ..checkpoints import Checkpoint, Reader
+from .inference import DTYPES, quiet_transformers
+from .models import tokenizer_files
 
-
-def plan_files(shapes: Shapes, dtype: torch.dtype, shard_size: int) -> dict[str, Shapes]:
-    """Which tensors go into which file, under the names that transformers gives its own."""
-    groups: list[dict[str, tuple[int, ...]]] = [{}]
-    for name, shape in shapes.items():
-        if groups[-1] and size_of({**groups[-1], name: shape}, dtype) > shard_size:
-            groups.append({})
-        groups[-1][name] = shape
-    if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": group for n, group in enumerate(groups, 1)}
-
-
-def size_of(shapes: Shapes, dtype: torch.dtype) -> int:
-    return sum(map(math.prod, shapes.values())) * dtype.itemsize
+_INDEX = "model.safetensors.index.json"
+_PROBE = "Selamat pagi!\n\tسلامت ڤاݢي காலை 早上好 def f(x): return 1234"
+_PROBE_TOKENS = 8
 
 
-def index_of(files: Mapping[str, Shapes], dtype: torch.dtype) -> dict[str, Any]:
+def write_model(
+    output: Output, checkpoint: Checkpoint, tokenizer_dir: Path, precision: str, shard_size: int, tuned: bool
+) -> None:
+    """Stages and checks all the files. Each weight file is a part, which survives a kill."""
+    dtype, reader = DTYPES[precision], Reader(checkpoint)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in checkpoint.weights.items()}
+    groups = list(in_groups(sizes.items(), shard_size, exceed=False))
+    weight_map = {}
+    with Progress("export", sum(sizes.values())) as progress:
+        for number, (names, size) in enumerate(groups, start=1):
+            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
+            weight_map |= dict.fromkeys(names, file)
+            if file in output.parts:
+                progress.skip(size)
+                continue
+            write_weights(output.scratch / file, {name: reader.tensor(name).to(dtype) for name in names})
+            output.add(file, Part.of(output.scratch, [file]))
+            progress.advance(size)
+    documents = _settings_files(checkpoint, Encoder(tokenizer_dir), dtype, tuned)
+    if len(groups) > 1:
+        documents[_INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    copied = [shutil.copyfile(path, output.scratch / path.name).name for path in tokenizer_files(tokenizer_dir)]
+    for name, document in documents.items():
+        write_json(output.scratch / name, document)
+    output.add("settings", Part.of(output.scratch, {*copied, *documents}))
+    if problem := _find_problem(output.staging, reader, tokenizer_dir):
+        shutil.rmtree(output.staging)  # or the next attempt would take the same files for finished
+        raise RunError(f"The exported model failed its check, so it was not kept: {problem}.")
+
+
+def write_weights(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # so that a full disk is reported as one
+        raise OSError(None, str(error), str(path)) from error
+    path.chmod(mode)  # the library leaves a file that only its owner can read
+
+
+def _settings_files(checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype, tuned: bool) -> dict[str, Any]:
+    vocabulary, model = encoder.vocabulary, checkpoint.model_config
+    tokens = {"bos_token_id": vocabulary.begin_id, "eos_token_id": vocabulary.end_id, "pad_token_id": vocabulary.pad_id}
+    generation: dict[str, Any] = dict(tokens)
+    if tuned and encoder.end_of_turn_id not in (None, vocabulary.end_id):  # or its answers would never stop
+        generation["eos_token_id"] = [vocabulary.end_id, encoder.end_of_turn_id]
+    tokenizer = read_json(encoder.folder / "tokenizer_config.json")
+    tokenizer["model_max_length"] = checkpoint.manifest["context"]
+    # Version 4 of transformers, and servers built on it, read these under older names, or silently take defaults.
+    type_name, rope = str(dtype).removeprefix("torch."), model["rope_parameters"]
+    older = {"torch_dtype": type_name, "rope_theta": rope["rope_theta"]}
+    if rope["rope_type"] != "default":
+        older["rope_scaling"] = rope
+    if (template := encoder.folder / "chat_template.jinja").is_file():
+        tokenizer["chat_template"] = template.read_text(encoding="utf-8")
     return {
-        "metadata": {"total_size": sum(size_of(shapes, dtype) for shapes in files.values())},
-        "weight_map": {name: file for file, shapes in files.items() for name in shapes},
+        "config.json": model | tokens | older | {"dtype": type_name},
+        "generation_config.json": generation,
+        "tokenizer_config.json": tokenizer,
     }
 
 
-def write_file(path: Path, shapes: Shapes, dtype: torch.dtype, read: Callable[[str], torch.Tensor]) -> None:
-    """The safetensors library wants a whole file's tensors at once, so the file is written by hand."""
-    with path.open("wb") as file:
-        file.write(_header(shapes, dtype))
-        for name in shapes:
-            file.write(read(name).to(dtype).flatten().view(torch.uint8).numpy().data)
-
-
-def _header(shapes: Shapes, dtype: torch.dtype) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, shape in shapes.items():
-        end = start + size_of({name: shape}, dtype)
-        entries[name] = {"dtype": _STORED_AS[dtype], "shape": shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # aligned tensors can be mapped without a copy
-    return struct.pack("<Q", len(text)) + text
+@torch.inference_mode()
+def _find_problem(folder: Path, reader: Reader, tokenizer_dir: Path) -> str | None:
+    """Compares the folder with its checkpoint. The weights are mapped from disk, and need not fit in memory."""
+    quiet_transformers()
+    network, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
+        if report[kind]:
+            return f"transformers reports {kind.replace('_', ' ')}, such as {min(report[kind])}"
+    for name in reader.checkpoint.weights:
+        loaded = network.get_parameter(name)
+        if not torch.equal(loaded, reader.tensor(name).to(loaded.dtype)):
+            return f"{name} is not the checkpoint's, or holds values that are not numbers"
+    ids = AutoTokenizer.from_pretrained(folder)(_PROBE, add_special_tokens=False)["input_ids"]
+    if ids != Encoder(tokenizer_dir).encode([_PROBE])[0]:
+        return "AutoTokenizer gives other ids than the run's tokenizer"
+    logits = network(input_ids=torch.tensor([ids[:_PROBE_TOKENS]]), use_cache=False).logits
+    return None if logits.isfinite().all() else "its logits are not finite"

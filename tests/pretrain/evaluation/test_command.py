@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from mallam import pipeline
 from mallam.pretrain import evaluate
 from mallam.pretrain.checkpoints import find_checkpoint
-from mallam.pretrain.evaluation import examiner, stage
-from tests.pretrain.release.runs import CONTEXT, PLANTED, write_rows
+from mallam.pretrain.evaluation import evaluator, stage
+from tests.pretrain.release.runs import CONTEXT, PLANTED, articles, new_run, write_rows
 
 TERSE = {"objective": "", "instruction": "", "question": "", "answer": ":"}
 
@@ -123,7 +124,7 @@ def test_a_new_task_outdates_the_stage_and_only_it_is_scored(run, quiz, cli, mon
     assert stage.why_outdated(run.config) is None
     run.set(eval__tasks=str(quiz), eval__shots=0)
     assert "quiz.jsonl" in stage.why_outdated(run.config)
-    monkeypatch.delattr(examiner.heldout, "score_passages")
+    monkeypatch.delattr(evaluator.Evaluator, "score_text")
     cli("eval", "-c", run.file)
     assert stage.why_outdated(run.config) is None
     assert (len(results(run)["heldout"]), len(results(run)["tasks"])) == (1, 1)
@@ -139,7 +140,7 @@ def test_a_damaged_newest_checkpoint_does_not_keep_training_from_its_turn(run, q
 
 def test_mistakes_are_told_in_one_message(run, quiz, tmp_path, cli):
     assert "20, 40" in cli("eval", "-c", run.file, "--step", 7, status=2).stderr
-    assert "no folder" in cli("eval", "--model", tmp_path / "typo", "--task", quiz, status=2).stderr
+    assert "does not exist" in cli("eval", "--model", tmp_path / "typo", "--task", quiz, status=2).stderr
     assert "too few for 3 shots" in cli("eval", "-c", run.file, "--task", quiz, "--shots", 3, status=2).stderr
     assert "more than 2 shots" in cli("eval", "-c", run.file, "--task", quiz).stderr
     assert "on letters" in cli("eval", "-c", run.file, "--method", "vote", "--answer-with", "text", status=2).stderr
@@ -147,3 +148,78 @@ def test_mistakes_are_told_in_one_message(run, quiz, tmp_path, cli):
     assert "--model" in cli("eval", "--task", quiz, status=2).stderr
     (run.dir / "eval" / "results.json").write_text('{"format": "evaluation", "version": 99}')
     assert "version 99" in cli("eval", "-c", run.file, status=2).stderr
+
+
+def with_context(run, folder, context):
+    """The run's model as someone else's, which declares another context."""
+    shutil.copytree(run.dir / "model", folder, ignore=shutil.ignore_patterns("manifest.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": context}))
+    return folder
+
+
+def test_equal_weights_score_equally_whatever_context_they_declare(run, tmp_path, cli):
+    card, alone = (run.dir / "model" / "README.md").read_text(), results(run)["heldout"][0]
+    rows = [question("Ibu saya"), question("Ibu saya " * 12)]
+    models = [with_context(run, tmp_path / f"ctx-{context}", context) for context in (24, 4 * CONTEXT)]
+    settings = {"shots": 0, "prompt": {**TERSE, "answer_with": "text"}, "tasks": write_rows(tmp_path / "t.jsonl", rows)}
+    scored = evaluate(run.config, models=models)["heldout"]
+    assert [record["total"]["loss"] for record in scored] == pytest.approx([scored[0]["total"]["loss"]] * 3)
+    assert scored[0]["total"]["loss"] != alone["total"]["loss"]
+    cli("export", "-c", run.file)
+    assert (run.dir / "model" / "README.md").read_text() == card, "the run's own figure stays"
+    assert [record["score"]["scored"] for record in evaluate(models=models, **settings)["tasks"]] == [1, 1]
+
+
+@pytest.mark.parametrize("documents_kept", [True, False])
+def test_no_model_is_scored_on_text_that_it_trained_on(run, tmp_path, cli, documents_kept):
+    other = new_run(tmp_path / "other", ".", tmp_path).set(tokenizer={"use": str(run.dir / "tokenizer")})
+    fresh = [{"text": f"Catatan {n}: " + " ".join(f"kata{n * m}" for m in range(30))} for n in range(1, 41)]
+    recleaned = [{"text": "Berita: " + row["text"].upper()} for row in list(articles("berita"))[:40]]
+    other.set(sources={"lama": {"path": str(write_rows(tmp_path / "lama.jsonl", recleaned))}})
+    other.set(sources__baru={"path": str(write_rows(tmp_path / "baru.jsonl", fresh))})
+    pipeline.run(other.set(pack__held_out={"fraction": 0.25}).config, until="pack")
+    if not documents_kept:
+        shutil.rmtree(run.dir / "dedup")
+    told = cli("eval", "-c", other.file, "--model", run.dir / "model")
+    (record,) = results(other)["heldout"]
+    held_out_there = results(run)["heldout"][0]["sources"]["berita"]["documents"]
+    assert record["sources"].get("lama", {"documents": 0})["documents"] <= held_out_there < 9
+    assert record["sources"]["baru"]["documents"] >= 5 and f"{run.dir} trained on them" in told.stderr
+    seen = write_rows(tmp_path / "seen.jsonl", [row for row in articles("berita") if PLANTED in row["text"]][:1])
+    assert "trained on all the text" in cli("eval", "--model", run.dir, "--text", seen, status=2).stderr
+
+
+def test_a_continued_model_is_scored_beside_its_base_and_its_card_names_it(run, tmp_path, cli):
+    base = with_context(run, tmp_path / "models--team--asas" / "snapshots" / "0a1b", 4 * CONTEXT)
+    (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n# Asas")
+    more = new_run(tmp_path / "more", run.dir, tmp_path).set(sources={}, model={"init_from": str(base)}, train__steps=2)
+    pipeline.run(more.config)
+    ours, theirs = results(more)["heldout"]
+    assert (theirs["model"]["name"], theirs["windows"]) == ("base", ours["windows"])
+    assert theirs["total"]["loss"] == pytest.approx(results(run)["heldout"][0]["total"]["loss"])
+    assert "base, bits/byte" in cli("eval", "-c", more.file).stdout
+    card = (more.dir / "model" / "README.md").read_text()
+    for fact in ('base_model: "team/asas"', "from team/asas", "weights too | apache-2.0 |", "Base, bits/byte"):
+        assert fact in card
+    assert str(tmp_path) not in card
+
+
+def test_pairs_and_filled_gaps_are_compared_as_whole_sentences(run, tmp_path):
+    good = ["Ibu saya telah membeli perahu kayu", "Pelajar universiti sedang menjual wang simpanan"] * 2
+    rows = [{"correct": text, "wrong": " ".join(reversed(text.split()))} for text in good]
+    gaps = [question("Ibu saya ____ perahu kayu ."), question("Ibu saya")]
+    tasks = [write_rows(tmp_path / "pairs.jsonl", rows), write_rows(tmp_path / "gaps.jsonl", gaps)]
+    pairs, filled = evaluate(models=[run.dir], tasks=tasks, prompt={"answer_with": "gap"})["tasks"]
+    assert (pairs["shots"], pairs["score"]["accuracy"], pairs["score"]["commonest_accuracy"]) == (0, 1, 0.5)
+    assert (filled["score"]["accuracy"], filled["unscored"][0]["reason"]) == (1, "no_gap")
+    text = write_rows(tmp_path / "good.jsonl", [{"text": text} for text in good])
+    (as_text,) = evaluate(models=[run.dir], texts=[text])["heldout"]
+    assert pairs["answer_bits_per_byte"] == pytest.approx(as_text["total"]["bits_per_byte"], rel=1e-4)
+
+
+def test_another_programs_results_are_not_overwritten(run, quiz, tmp_path, cli):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "results.json").write_text("{}")
+    cli("eval", "--model", run.dir, "--task", quiz, "--out", tmp_path / "mine", status=2)
+    assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["{}"]

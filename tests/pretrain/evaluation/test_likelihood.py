@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mallam.errors import RunError
-from mallam.pretrain.evaluation.heldout import windows
+from mallam.pretrain.evaluation.evaluator import cut_windows
 from mallam.pretrain.evaluation.likelihood import Span, batches, log_likelihoods
 
 SHAPES = {
@@ -62,8 +62,10 @@ def test_batches_keep_every_row_within_the_budget():
     assert len(made) < len(rows)
 
 
-@pytest.mark.parametrize("length", range(1, 12))
-def test_windows_score_every_token_once(length):
-    made = windows(tuple(range(length)), context=4)
-    assert [token for span in made for token in span.tokens[span.start :]] == list(range(1, length))
-    assert all(len(span.tokens) <= 4 for span in made)
+@pytest.mark.parametrize("length", [4, 7, 30, 500])
+@pytest.mark.parametrize("text", ["Ibu saya  membeli\nsayur di pasar. " * 9, "早上好世界" * 30, "a", " " * 40])
+def test_windows_hold_all_the_text_once_and_fit(text, length):
+    made = list(cut_windows(text, lambda window: len("".join(window).encode()) / length, 8 * length))
+    assert "".join(window.text for window in made) == text
+    assert all(len("".join(window).encode()) <= length for window in made)
+    assert len(made) <= 3 * len(text.encode()) / length + 1

@@ -1,12 +1,18 @@
 import pytest
 
-from mallam.config.release import PromptConfig
+from mallam.config.release import EvalConfig
 from mallam.errors import UserError
-from mallam.pretrain.evaluation.prompts import build_prompts, choose_examples
-from mallam.pretrain.evaluation.questions import Question, parse_task
-from mallam.pretrain.evaluation.statistics import summarise, verdict, wilson_interval
-from mallam.pretrain.evaluation.task_files import read_task
-from mallam.pretrain.evaluation.vote import majority
+from mallam.pretrain.evaluation.evaluator import majority
+from mallam.pretrain.evaluation.tasks import (
+    Question,
+    build_prompts,
+    choose_examples,
+    parse_task,
+    read_task,
+    summarise,
+    verdict,
+    wilson_interval,
+)
 
 FRUIT = ["epal", "nanas", "betik"]
 
@@ -106,7 +112,7 @@ def test_examples_follow_the_seed():
 
 def test_the_prompt_is_the_originals():
     task = task_of(numbered(1)[0], {**numbered(2)[1], "instruction": "Pilih."})
-    prompt = build_prompts(task, 1, PromptConfig(), 0)[0]
+    prompt = build_prompts(task, 1, EvalConfig(), 0)[0]
     choices = "A. epal\nB. nanas\nC. betik\n"
     assert prompt.text == (
         f"Contoh soalan 1\nobjektif: Pilih.\nsoalan: Soalan 1?\n{choices}jawapan: B\n\n"
@@ -122,7 +128,7 @@ def test_wilsons_interval_matches_published_values():
 
 def test_repeating_questions_does_not_narrow_the_interval():
     questions = task_of(*numbered(12)).questions
-    assert summarise(questions * 5, [0] * 60).interval == pytest.approx(summarise(questions, [0] * 12).interval)
+    assert summarise(questions * 5, [0] * 60)["interval"] == pytest.approx(summarise(questions, [0] * 12)["interval"])
 
 
 def test_verdicts():
@@ -140,6 +146,6 @@ def test_the_vote_takes_the_commonest_letter_and_never_a_word():
 def test_always_answering_c_on_tatabahasa_is_seen_for_what_it_is(shared_data):
     task = read_task(shared_data / "instructions" / "quiz-tatabahasa.jsonl")
     summary = summarise(task.questions, [2] * len(task.questions))
-    assert (summary.scored, summary.distinct, summary.chance, summary.commonest_answer) == (349, 321, 0.25, "C")
-    assert summary.accuracy == summary.commonest_accuracy == pytest.approx(0.307, abs=1e-3)
-    assert summary.verdict == "no better than one fixed answer"
+    assert [summary[key] for key in ("scored", "distinct", "chance", "commonest_answer")] == [349, 321, 0.25, "C"]
+    assert summary["accuracy"] == summary["commonest_accuracy"] == pytest.approx(0.307, abs=1e-3)
+    assert summary["verdict"] == "no better than one fixed answer"

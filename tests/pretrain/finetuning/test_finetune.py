@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import signal
 import subprocess
 
@@ -11,11 +12,12 @@ from mallam.config.release import FinetuneConfig
 from mallam.config.train import TrainConfig
 from mallam.pretrain import evaluate
 from mallam.pretrain.finetuning import stage
-from mallam.pretrain.finetuning.tuning_run import training_settings
+from mallam.pretrain.finetuning.stage import training_settings
 from mallam.readers.chats import to_messages
 from mallam.shards import Encoder, open_shards
 from tests.conftest import MALLAM, wait_until
 from tests.pretrain.release.runs import CONTEXT, WORDS, contents, write_rows
+from tests.tokenizer.test_chat_mask import WITH_TOOLS
 
 WHO, DOES, WHAT, WHEN = (part.split("|") for part in WORDS["berita"])
 ANSWERS = {
@@ -77,6 +79,63 @@ def test_only_the_assistants_turns_carry_loss(run):
     assert (batch.input_ids == 2).sum() == 3, "the </s> that the user typed stayed text"
 
 
+def trained_text(run, rows):
+    batch = packed(with_chats(run, rows, context=4 * CONTEXT))
+    return decoded(run, batch.labels[batch.labels != -100])
+
+
+def test_an_empty_answer_or_one_of_weight_0_is_skipped_and_the_chat_goes_on(run):
+    row = chat("A", None, "B", "Salah", "C", "Betul")
+    row["messages"][3]["weight"] = 0
+    assert trained_text(run, [row]) == "Betul</s>"
+
+
+def test_personal_details_in_chats_are_redacted_and_counted(run, capfd):
+    rows = [chat("Saya ali@contoh.com.my", "Hubungi 012-345 6789.")]
+    assert trained_text(run, rows) == "Hubungi [PHONE].</s>"
+    assert "placeholders: 1 email, 1 phone" in capfd.readouterr().out
+    assert trained_text(run.set(clean__redact=[]), rows) == "Hubungi 012-345 6789.</s>"
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"function": {"name": "cuaca", "arguments": '{"di": 1}'}}],
+        },
+        {"role": "assistant", "function_call": {"name": "cuaca", "arguments": {"di": 1}}},
+        {"from": "function_call", "value": '{"name": "cuaca", "arguments": {"di": 1}}'},
+    ],
+)
+def test_tool_calls_are_trained_on_or_their_chat_is_counted_as_dropped(run, capfd, turn):
+    asked, answered = chat("Cuaca?", "Panas.")["messages"]
+    rows = [{"messages": [asked, turn, {"role": "tool", "content": "31C"}, answered]}, chat("A", "B")]
+    assert trained_text(run, rows) == "B</s>"
+    told = capfd.readouterr()
+    assert "1 of 2 chats" in told.out and "leaves out tool calls" in told.err
+    (run.dir / "model" / "chat_template.jinja").write_text(WITH_TOOLS)
+    call = '<call>{"name": "cuaca", "arguments": {"di": 1}}</call>'
+    assert trained_text(run, rows[:1]) == f"{call}<|end|>Panas.<|end|>"
+
+
+def test_a_base_with_no_chat_template_gets_ours(run, tmp_path):
+    base = shutil.copytree(
+        run.dir / "model", tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json", "*.jinja")
+    )
+    shutil.copy(run.dir / "tokenizer" / "tokenizer_config.json", base)
+    assert not Encoder(base).has_chat_template
+    batch = packed(with_chats(run, [chat("A", "B")], base=str(base)))
+    assert decoded(run, batch.labels[batch.labels != -100]) == "B</s>"
+
+
+def test_the_users_own_files_in_finetune_are_not_replaced(run, cli):
+    (run.dir / "finetune").mkdir()
+    mine = write_rows(run.dir / "finetune" / "dropped.jsonl", [chat("A", "B")])
+    assert "did not make" in cli("finetune", "-c", run.file, "--data", mine, status=2).stderr
+
+
 def test_long_and_unanswered_chats_are_counted_and_no_answer_is_cut(run, capfd):
     long = "zq " * CONTEXT
     batch = packed(with_chats(run, [chat("A", "B", "C", long), chat("D", long), chat("E"), chat("F", " ")]))
@@ -101,6 +160,7 @@ def test_the_loop_trains_on_just_those_tokens_and_a_change_needs_restart(run, cl
     assert any(event["event"] == "heldout" for event in runlog.read_events(folder))
     card = (folder / "model" / "README.md").read_text()
     assert "| chats | CC0 |" in card and "> | berita | CC BY 4.0 |" in card
+    assert "| Base model | run |" in card and "placeholders: none." in card
     assert "up to date" in cli("finetune", "-c", run.file).stdout
 
     before = contents(folder / "model")

@@ -28,6 +28,25 @@ def test_stock_transformers_loads_the_model_and_its_tokenizer(run):
     assert tokenizer.model_max_length == CONTEXT and tokenizer.chat_template
     assert AutoModelForCausalLM.from_pretrained(run.dir / "model").generation_config.eos_token_id == 2
     assert stage.why_outdated(run.config) is None
+    assert len({path.stat().st_mode for path in (run.dir / "model").glob("*.*") if path.is_file()}) == 1
+
+
+def test_version_4_of_transformers_finds_the_dtype_and_the_chat_template(run):
+    config, tokenizer = (json.loads((run.dir / "model" / f"{n}config.json").read_text()) for n in ("", "tokenizer_"))
+    assert config["torch_dtype"] == "float32"
+    assert tokenizer["chat_template"] == (run.dir / "tokenizer" / "chat_template.jinja").read_text()
+
+
+def test_a_flipped_bit_in_an_exported_file_is_named_and_repaired(run, cli):
+    path = run.dir / "model" / "model.safetensors"
+    content = bytearray(path.read_bytes())
+    content[-100] ^= 1
+    path.write_bytes(content)
+    assert stage.why_outdated(run.config) == f"{path} is damaged"
+    assert f"{path} is damaged" in cli("generate", run.dir, "Hai", status=2).stderr
+    assert f"{path} is damaged" in cli("eval", "-c", run.file, "--model", path.parent, status=2).stderr
+    cli("export", "-c", run.file)
+    assert holds_checkpoint(run.dir / "model", run, 40)
 
 
 def test_new_settings_replace_the_weights_by_shards(run, cli):
@@ -48,15 +67,15 @@ def test_an_older_checkpoint_goes_beside_the_runs_model(run, tmp_path, cli):
 
 
 def test_an_interrupted_export_keeps_the_old_model_and_goes_on_where_it_stopped(run, monkeypatch):
-    before, written, write_file = contents(run.dir / "model"), [], weights.write_file
+    before, written, write_weights = contents(run.dir / "model"), [], weights.write_weights
 
     def failing_once(path, *arguments):
         written.append(path.name)
-        write_file(path, *arguments)
+        write_weights(path, *arguments)
         if len(written) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(weights, "write_file", failing_once)
+    monkeypatch.setattr(weights, "write_weights", failing_once)
     run.set(export__shard_size="200kB")
     with pytest.raises(KeyboardInterrupt):
         export(run.config)
@@ -66,10 +85,14 @@ def test_an_interrupted_export_keeps_the_old_model_and_goes_on_where_it_stopped(
 
 
 def test_wrongly_written_weights_fail_the_check_and_replace_nothing(run, cli, monkeypatch):
-    before, write_file = contents(run.dir / "model"), weights.write_file
+    before, write_weights = contents(run.dir / "model"), weights.write_weights
     run.set(export__step=20)
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "write_file", lambda *rest: write_file(*rest[:3], lambda name: rest[3](name) * 1.001))
+        patch.setattr(
+            weights,
+            "write_weights",
+            lambda path, tensors: write_weights(path, {name: 1.001 * tensor for name, tensor in tensors.items()}),
+        )
         assert "failed its check" in cli("export", "-c", run.file, status=1).stderr
     assert contents(run.dir / "model") == before
     assert holds_checkpoint(export(run.config), run, 20)
@@ -87,11 +110,12 @@ def test_a_flipped_bit_in_the_checkpoint_is_never_exported(run, cli):
 def test_a_folder_of_the_users_and_another_tokenizer_are_refused(run, tmp_path, cli):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "config.json").write_text("{}")
+    (tmp_path / "mine" / ".lease").mkdir()  # as `eval --out` leaves
     assert "did not export" in cli("export", "-c", run.file, "--out", tmp_path / "mine", status=2).stderr
     assert contents(tmp_path / "mine") == {"config.json": b"{}"}
     with (run.dir / "tokenizer" / "tokenizer.json").open("a") as file:
         file.write(" ")
-    assert "another tokenizer" in cli("export", "-c", run.file, status=2).stderr
+    assert "another tokenizer" in cli("export", "-c", run.file, "--step", 20, status=2).stderr
 
 
 def test_the_card_tells_the_runs_records_and_no_path(run, tmp_path):
@@ -106,6 +130,7 @@ def test_the_card_tells_the_runs_records_and_no_path(run, tmp_path):
         "| Steps | 40 of 40 |",
         "| Peak learning rate | 0.01 |",
         f"| {bits:.4g} |",
+        "replaced by placeholders: none.",
         "None: no failure",
         "| Workers | 1 |",
     ):

@@ -5,7 +5,7 @@ import transformers
 
 from mallam.errors import UserError
 from mallam.pretrain import generate
-from mallam.pretrain.release.places import locate_model
+from mallam.pretrain.release.models import find_model
 
 from .runs import CONTEXT
 
@@ -29,17 +29,15 @@ def test_a_piped_prompt_is_read_and_escapes_stay_text(run, cli, monkeypatch):
     assert cli("generate", run.dir, "--max-tokens", 1).stdout.startswith(r"Ibu \x1b[2J")
 
 
-def test_a_long_prompt_a_cut_model_and_an_untuned_chat_are_told(run, cli):
+def test_a_long_prompt_and_an_untuned_chat_are_told(run, cli):
     assert f"context is {CONTEXT}" in cli("generate", run.dir, "zq " * CONTEXT, status=2).stderr
     assert "not tuned" in cli("generate", run.dir, "Hai", "--chat", "--max-tokens", 1).stderr
-    (run.dir / "model" / "model.safetensors").write_bytes(b"cut")
-    assert "Cannot load" in cli("generate", run.dir, "Hai", status=2).stderr
 
 
-@pytest.mark.parametrize("name", ["runs/typo", "model", "./a/b", "/a/b", "a/b/c"])
+@pytest.mark.parametrize("name", ["runs/typo", "rnus/first", "models/first", "model", "./a/b", "/a/b", "a/b/c"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
-    with pytest.raises(UserError, match="no folder"):
-        locate_model(name)
-    assert locate_model("owner/name") == "owner/name"
+    with pytest.raises(UserError, match="does not exist"):
+        find_model(name)
+    assert find_model("owner/name").weights == "owner/name"

@@ -20,6 +20,8 @@ class Hub(BaseHTTPRequestHandler):
         content = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
+        if status == 404:
+            self.send_header("X-Error-Code", "RepoNotFound")
         self.end_headers()
         self.wfile.write(content)
 
@@ -46,6 +48,8 @@ class Hub(BaseHTTPRequestHandler):
                 elif line["key"] == "deletedFile":
                     del hub.files[line["value"]["path"]]
             return 200, {"commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40}
+        if hub.private is None:
+            return 404, {"error": "Repository not found"}
         return 200, {"id": "team/model", "private": hub.private}
 
     def log_message(self, *_):
@@ -83,8 +87,8 @@ def test_only_push_contacts_the_hub_and_it_sends_just_the_model_in_private(run, 
 
 def test_a_public_repository_needs_the_word(run, hub, cli):
     hub.private = False
-    assert "--public" in cli("export", "-c", run.file, "--push", "team/model", status=2).stderr
-    assert hub.files == {}
+    assert "--public" in cli("export", "-c", run.file, "--step", 20, "--push", "team/model", status=2).stderr
+    assert hub.files == {} and not (run.dir / "model-step-20").exists()
     cli("export", "-c", run.file, "--push", "team/model", "--public")
     assert "model.safetensors" in hub.files
 
