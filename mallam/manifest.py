@@ -115,6 +115,15 @@ def read_manifest(folder: Path, format: Format | None = None) -> Manifest | None
         raise UserError(f"{path} is not a manifest of mallam's. Move it, or choose another folder.") from None
 
 
+def listed_files(folder: Path) -> dict[str, FileEntry]:
+    """The files that the folder's manifest names, and those of the manifests among them."""
+    manifest = read_manifest(folder)
+    files = dict(manifest.files) if manifest else {}
+    for inner in [Path(name).parent for name in files if Path(name).name == MANIFEST]:
+        files |= {f"{inner}/{name}": entry for name, entry in listed_files(folder / inner).items()}
+    return files
+
+
 def damage(folder: Path, manifest: Manifest, read_files: bool = False) -> str | None:
     """The first file that is missing or has another size (or, with `read_files`, other content)."""
     for name, entry in manifest.files.items():

@@ -17,7 +17,7 @@ ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 COPY constraints.txt /opt/mallam/
 RUN pip install -c /opt/mallam/constraints.txt torch
 
-# KubeRay submits jobs through the dashboard, which is in Ray's `default` extra.
+# `remote` has the clients for S3, GCS and Azure. KubeRay submits jobs through the dashboard, in Ray's `default` extra.
 COPY . /opt/mallam
 RUN pip install -c /opt/mallam/constraints.txt "/opt/mallam[remote]" "ray[default]"
 

@@ -11,10 +11,11 @@ from mallam import ray_runtime
 from mallam.cli import main
 
 os.environ.update(ray_runtime.QUIET | ray_runtime.ONE_MACHINE)
-os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
+pytest_plugins = ["tests.buckets"]
 MALLAM = [sys.executable, "-m", "mallam"]
 
 

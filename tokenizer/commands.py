@@ -15,11 +15,14 @@ def push(
     config: options.ConfigOption = None,
     set_: options.SetOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace other shards that are there.")] = False,
+    public: Annotated[bool, typer.Option("--public", help="Push to a public dataset on the Hub.")] = False,
 ) -> None:
     """Copy the tokenizer and shards to a volume, a bucket or the Hub. Run it again to resume."""
     from . import pushing
 
-    pushing.push(options.run_config(config, set_).data_dir, destination, overwrite=overwrite)
+    settings = options.run_config(config, set_)
+    pushing.refuse_stored_keys(settings)
+    pushing.push(settings.data_dir, destination, overwrite=overwrite, public=public)
 
 
 def prune(

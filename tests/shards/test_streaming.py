@@ -132,10 +132,17 @@ def test_a_foreign_shard_is_checked_against_its_hash_when_it_is_unpacked(streami
 def test_without_the_library_the_error_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "streaming", None)
     with pytest.raises(UserError, match="pip install --no-deps mosaicml-streaming"):
-        open_shards("s3://bucket/shards")
+        remote.streaming()
 
 
-@pytest.mark.parametrize(("url", "message"), [("ftp://host/x", "must start with s3://"), ("hf://x/y", "datasets")])
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("ftp://host/x", "must start with s3://"),
+        ("hf://x/y", "datasets"),
+        ("azure://me.blob.core.windows.net/c", "azure://CONTAINER"),
+    ],
+)
 def test_an_unknown_kind_of_url_is_refused(url, message):
     with pytest.raises(UserError, match=message):
         remote.check_url(url)

@@ -1,14 +1,16 @@
 import json
 import shutil
+import urllib.error
 
 import pytest
 
 from mallam import pipeline
+from mallam.buckets import Bucket, Unavailable
 from mallam.config import load_config
 from mallam.errors import RunError, UserError
 from mallam.shards import Loader, claim_shards, data_order, open_shards, rank_samples, remote, run_shards
 from mallam.tokenizer import push, pushing
-from tests.shards.helpers import flip, real_streaming, require
+from tests.shards.helpers import flip
 
 from .corpus import contents, rows, texts, write_dedup, write_jsonl
 
@@ -62,47 +64,75 @@ def test_damage_is_not_pushed(packed):
     assert not (packed.parent / "volume/shards/manifest.json").exists()
 
 
-def test_the_hub_gets_a_private_dataset_with_the_files_under_the_given_path(packed, monkeypatch):
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub's client, with one dataset."""
     import huggingface_hub
 
-    stored, created = {}, []
-
     class Hub:
-        def create_repo(self, repository, **options):
-            created.append((repository, options["private"]))
+        private, commits, faults, stored = None, 0, [], {}
+
+        def create_repo(self, repository, private, **options):
+            Hub.private = private if Hub.private is None else Hub.private
+
+        def repo_info(self, repository, **options):
+            return Hub
+
+        def list_repo_files(self, repository, **options):
+            return list(Hub.stored)
 
         def create_commit(self, repository, additions, **options):
+            if Hub.faults:
+                raise Hub.faults.pop()
+            Hub.commits += 1
             for addition in additions:
                 with addition.as_file() as file:
-                    stored[f"hf://datasets/{repository}/{addition.path_in_repo}"] = file.read()
+                    Hub.stored[addition.path_in_repo] = file.read()
 
     monkeypatch.setattr(huggingface_hub, "HfApi", Hub)
-    monkeypatch.setattr(pushing, "read_small", stored.get)
-    url = "hf://datasets/team/corpus/v1"
-    push(packed.parent, url)
-    assert created == [("team/corpus", True)]
-    assert {f"{url}/{name}": data for name, data in pushed_part(packed.parent).items()}.items() <= stored.items()
+    monkeypatch.setattr(pushing, "read_small", lambda url: Hub.stored.get(remote.hub_location(url)[1]))
+    return Hub
+
+
+def test_the_hub_gets_a_private_dataset_in_few_commits_despite_its_rate_limit(packed, hub, monkeypatch):
+    monkeypatch.setattr("mallam.buckets.RETRY_S", 0)
+    hub.faults = [urllib.error.HTTPError("", 429, "Too Many Requests", None, None)]
+    push(packed.parent, url := "hf://datasets/team/corpus/v1")
+    assert hub.private is True and hub.commits == 5
+    assert {f"v1/{name}": data for name, data in pushed_part(packed.parent).items()}.items() <= hub.stored.items()
     assert push(packed.parent, url) == []
 
 
-@pytest.fixture
-def bucket(monkeypatch, tmp_path):
-    """An S3 server on loopback."""
-    require("moto")
-    real_streaming()
-    import boto3
-    from moto.server import ThreadedMotoServer
+def test_a_public_dataset_needs_the_flag_and_its_other_files_are_not_replaced(packed, hub, cli):
+    hub.private, command = False, ("push", "hf://datasets/team/corpus", "-c", packed)
+    assert "add --public" in cli(*command, status=2).stderr and not hub.stored
+    hub.stored["tokenizer/tokenizer.json"] = b"theirs"
+    assert "--overwrite" in cli(*command, "--public", status=2).stderr and len(hub.stored) == 1
+    cli(*command, "--public", "--overwrite")
+    assert "shards/manifest.json" in hub.stored
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in {"S3_ENDPOINT_URL": endpoint, "NO_PROXY": "127.0.0.1", **keys}.items():
-        monkeypatch.setenv(name, value)
-    name = tmp_path.name.replace("_", "-").lower()
-    boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=name)
-    yield f"s3://{name}"
-    server.stop()
+
+@pytest.mark.parametrize(("status", "error"), [(429, Unavailable), (503, Unavailable), (404, FileNotFoundError)])
+def test_only_the_hub_s_404_means_that_a_file_is_missing(tmp_path, monkeypatch, status, error):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def download(*_, **__):
+        raise LocalEntryNotFoundError("not in the cache") from urllib.error.HTTPError("", status, "", None, None)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("mallam.buckets.RETRY_S", 0)
+    with pytest.raises(error):
+        remote.download("hf://datasets/team/corpus/shards/manifest.json", tmp_path / "file")
+
+
+def test_shards_that_hold_a_source_s_key_are_not_pushed(run_file, cli, sources):
+    url = "https://example.my/feed?api_key=s3cr3tKey99"
+    write_dedup(run_file.parent, {"news": [row | {"id": f"{url}#{n}"} for n, row in enumerate(sources["news"])]})
+    cli("tokenizer", "-c", run_file)
+    cli("pack", "-c", run_file)
+    target = run_file.parent / "volume"
+    refusal = cli("push", target, "-c", run_file, "--set", f"sources.news={url}", status=2).stderr
+    assert "holds the key" in refusal and "s3cr3t" not in refusal and not target.exists()
 
 
 def batches(config):
@@ -130,29 +160,27 @@ def test_shards_in_a_bucket_train_in_the_same_order_under_a_cache_limit(run_file
 
 
 @pytest.mark.slow
-def test_an_interrupted_push_to_a_bucket_resumes(packed, bucket, monkeypatch):
+def test_an_interrupted_push_to_a_bucket_resumes(packed, bucket, monkeypatch, cli):
     monkeypatch.setattr(pushing, "_GROUP_FILES", 6)
-    uploader, sent = remote.uploader, []
+    upload, sent = Bucket.upload, []
 
-    def failing(url):
-        def upload(folder, names):
-            if len(sent) >= 14:
-                raise RunError("the line dropped")
-            uploader(url)(folder, names)
-            sent.extend(names)
-
-        return upload
+    def failing(self, key, source):
+        if len(sent) >= 10:
+            raise RunError("the line dropped")
+        upload(self, key, source)
+        sent.append(key)
 
     with monkeypatch.context() as patch, pytest.raises(RunError):
-        patch.setattr(remote, "uploader", failing)
+        patch.setattr(Bucket, "upload", failing)
         push(packed.parent, bucket)
     with pytest.raises(UserError, match="no finished shards"):
         open_shards(f"{bucket}/shards")
-    rest = push(packed.parent, bucket)
-    assert sorted(rest + [name for name in sent if name != "pushed.json"]) == sorted(pushed_part(packed.parent))
+    assert sorted(push(packed.parent, bucket) + sent[1:7]) == sorted(pushed_part(packed.parent))
     assert len(open_shards(f"{bucket}/shards").sources["news"].train) > 0
     with pytest.raises(UserError, match="does not exist"):
-        push(packed.parent, "s3://absent-bucket")
+        push(packed.parent, bucket.partition("://")[0] + "://absent-bucket")
+    cli("pack", "-c", packed, "--context", 32)
+    assert "--overwrite" in cli("push", bucket, "-c", packed, status=2).stderr
 
 
 @pytest.mark.slow
