@@ -13,6 +13,7 @@ _LEAST_STEPS = 5
 _SLOW_RATIO = 1.5
 _SLOW_IN_SHARE_OF_STEPS = 0.8
 _COSTLY_SHARE = 0.2
+_COMMUNICATION_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,11 @@ def _slow_saves(rows: Sequence[Row]) -> Verdict | None:
 def _slow_network(rows: Sequence[Row], start: Row) -> Verdict | None:
     """On CPUs the collectives run on the same cores as the model, so their share says nothing of a network."""
     share = sum(min(row["communication_s"]) for row in rows) / sum(map(step_seconds, rows))
-    if "cpu" in str(start["device"]).lower() or share < 2 * _COSTLY_SHARE:
+    if "cpu" in str(start["device"]).lower() or share < _COMMUNICATION_SHARE:
         return None
     return Verdict(
         "communication",
         f"Communication is the bottleneck: every rank waits for it at least {share:.0%} of the time.",
-        "Raise train.micro_batch, check that NCCL uses RDMA, or set train.zero_stage: 1 if the weights fit.",
+        "Run `mallam drill --preflight` to see the link and whether NCCL uses RDMA. `mallam plan --link GBPS` names "
+        "the cheapest setting that fits: hpZ, or train.zero_stage: 1.",
     )

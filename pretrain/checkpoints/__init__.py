@@ -4,37 +4,20 @@ from typing import TYPE_CHECKING
 
 from mallam.lazy import exports
 
-from .checkpoint import (
-    Checkpoint,
-    Damaged,
-    Lineage,
-    every_folder,
-    find_checkpoint,
-    list_checkpoints,
-    rank_file_name,
-    read_lineage,
-)
-from .manager import CheckpointManager, find_origin, fork, is_forked_from, is_rolling_back, roll_back_to
+from .checkpoint import Checkpoint, Damaged, find_checkpoint, list_checkpoints
+from .checkpoint import Lineage as Lineage
+from .checkpoint import every_folder as every_folder
+from .checkpoint import rank_file_name as rank_file_name
+from .checkpoint import read_lineage as read_lineage
+from .manager import CheckpointManager as CheckpointManager
+from .manager import find_origin as find_origin
+from .manager import fork as fork
+from .manager import is_forked_from as is_forked_from
+from .manager import is_rolling_back as is_rolling_back
+from .manager import roll_back_to as roll_back_to
 
 if TYPE_CHECKING:
-    from .rank_file import Reader, TensorSlice
+    from .rank_file import Reader
 
-__all__ = [
-    "Checkpoint",
-    "CheckpointManager",
-    "Damaged",
-    "Lineage",
-    "Reader",
-    "TensorSlice",
-    "every_folder",
-    "find_checkpoint",
-    "find_origin",
-    "fork",
-    "is_forked_from",
-    "is_rolling_back",
-    "list_checkpoints",
-    "rank_file_name",
-    "read_lineage",
-    "roll_back_to",
-]
-__getattr__ = exports(__name__, {"Reader": ".rank_file", "TensorSlice": ".rank_file"})
+__all__ = ["Checkpoint", "Damaged", "Reader", "find_checkpoint", "list_checkpoints"]
+__getattr__ = exports(__name__, {"Reader": ".rank_file"})

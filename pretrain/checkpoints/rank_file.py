@@ -167,6 +167,13 @@ class Reader:
             raise Damaged(self.checkpoint.path, f"no file holds value {done:,} of {name}")
         return out
 
+    def verify(self) -> None:
+        """Read every value, and raise Damaged if one is not what was written."""
+        for slices in self._index.values():
+            for stored in slices:
+                for start in range(stored.start, stored.stop, _WRITE):
+                    self._retrying(partial(read, stored, start, min(start + _WRITE, stored.stop)))
+
     @cached_property
     def _index(self) -> dict[str, list[Stored]]:
         index = defaultdict(list)

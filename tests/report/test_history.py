@@ -123,3 +123,9 @@ def test_the_report_replaces_no_file_but_a_report(tmp_path, cli):
     assert config.read_text() == "run_dir: ." and "Mine" in page.read_text()
     for _ in range(2):
         cli("report", "-c", config, "--out", tmp_path / "other.html")
+
+
+def test_a_slow_network_is_not_sent_to_stage_two_which_moves_more_bytes():
+    rows = [timings([1, 1, 1, 1], network=0.6) | {"step": step} for step in range(10)]
+    advice = diagnose(rows, {"step": 0, "global_batch": 8, "device": "A100"}).advice
+    assert "zero_stage: 1" in advice and "zero_stage: 2" not in advice
