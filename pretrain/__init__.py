@@ -17,6 +17,7 @@ __getattr__ = exports(
     {
         "Paused": ".outcomes",
         "train": ".api",
+        "disk_needed": ".plan.estimate",
         "evaluate": ".evaluation.stage",
         "export": ".release.stage",
         "generate": ".release.inference",

@@ -3,4 +3,4 @@
 from mallam.lazy import exports
 
 __all__ = ["render"]
-__getattr__ = exports(__name__, {"render": ".manifests.folder"})
+__getattr__ = exports(__name__, {"render": ".manifests"})

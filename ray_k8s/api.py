@@ -1,10 +1,9 @@
-"""The Kubernetes API as plain JSON. The official client finds the credentials and holds the connection."""
+"""The Kubernetes API as plain JSON. The official client finds the credentials and sends the requests."""
 
 import json
 import os
 import time
 from datetime import UTC, datetime
-from urllib.parse import urlencode
 
 from mallam.console import say, warn
 from mallam.errors import RunError, UserError
@@ -39,7 +38,8 @@ class Api:
         except config.ConfigException as error:
             place = kubeconfig or "~/.kube/config"
             raise UserError(f"No cluster in {place}: {error} Pass --kubeconfig and --context.") from error
-        self._pool = client.ApiClient(self._settings).rest_client.pool_manager
+        self._settings.retries = False  # each caller knows whether its request can be repeated
+        self._client = client.ApiClient(self._settings)
 
     def path(self, resource: str, name: str = "", namespace: str | None = None) -> str:
         """The address of a collection or an object. The namespace "" means all of them, or none."""
@@ -52,8 +52,7 @@ class Api:
         return self._unless_absent("GET", path)
 
     def find(self, path: str, labels: str = "", fields: str = "") -> list[Object]:
-        query = urlencode({"labelSelector": labels, "fieldSelector": fields})
-        return list(self._request("GET", f"{path}?{query}")["items"])
+        return list(self._request("GET", path, labelSelector=labels, fieldSelector=fields)["items"])
 
     def create(self, path: str, body: Object) -> Object:
         return self._request("POST", path, body)
@@ -92,26 +91,22 @@ class Api:
                 raise
             return None
 
-    def _request(self, method: str, path: str, body: Object | None = None) -> Object:
+    def _request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
+        from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        # Asked each time, since tokens are rotated.
-        headers = {auth["key"]: auth["value"] for auth in self._settings.auth_settings().values()}
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        request = self._client.param_serialize(
+            method, path, query_params=query, header_params=headers, body=body, auth_settings=["BearerToken"]
+        )
         try:
-            reply = self._pool.request(
-                method,
-                self._settings.host + path,
-                body=None if body is None else json.dumps(body),
-                headers=headers | {"Content-Type": kind},
-                timeout=_TIMEOUT_S,
-                retries=False,
-            )
-        except HTTPError as error:
+            reply = self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
+            content = reply.read()
+        except (HTTPError, ApiException) as error:
             raise ApiError(f"Cannot reach the Kubernetes API at {self._settings.host}: {error}") from error
         if reply.status >= 300:
-            raise ApiError(f"Kubernetes refused {method} {path}: {_explanation(reply.data)}", reply.status)
-        return dict(json.loads(reply.data))
+            raise ApiError(f"Kubernetes refused {method} {path}: {_explanation(content)}", reply.status)
+        return dict(json.loads(content))
 
 
 def seconds(timestamp: str) -> float:

@@ -26,9 +26,9 @@ def render(
     set_: SetOption = None,
 ) -> None:
     """Write the manifests of a cluster and its runs, for `kubectl apply -k DIR`."""
-    from .manifests import folder
+    from . import manifests
 
-    table(["Here", "In the pods"], folder.render(config or [], out, set_ or ()).items())
+    table(["Here", "In the pods"], manifests.render(config or [], out, set_ or ()).items())
     say(f"\nWrote {out}. Copy any local input to its place on the volume, then: kubectl apply -k {out}")
 
 
@@ -49,34 +49,41 @@ def doctor(
     from mallam.config.load import validated
 
     from .api import Api
-    from .doctor.rounds import Doctor
+    from .doctor import Doctor
 
     k8s = run_config(config, set_).k8s if config else K8sConfig()
     k8s = validated(
         K8sConfig, k8s.model_dump() | {"name": cluster or k8s.name, "namespace": namespace or k8s.namespace}
     )
     patience_s = patience or k8s.doctor.patience_s
-    on_call = Doctor(Api(k8s.namespace, kubeconfig, context), k8s.name, patience_s, act)
+    checker = Doctor(Api(k8s.namespace, kubeconfig, context), k8s.name, patience_s, act)
     if watch:
-        _for_ever(on_call.round, on_call.pause_s)
-    on_call.see_through()
+        _repeat(checker.round, checker.pause_s)
+    checker.run_until_healthy()
 
 
 @app.command(hidden=True)
 def check_gpus(gpus: int = 1, timeout: float = 20) -> None:
-    from .doctor.gpu_check import gpu_problem
+    from .node import gpu_problem
 
     if problem := gpu_problem(gpus, timeout):
         raise RunError(problem)
 
 
 @app.command(hidden=True)
-def node(port: int = 0, head_port: int = 0, address: str = "", cpus: int = 0, gpus: int = 0) -> None:
-    from .cluster import ray_node
+def check_node(gpus: int = 0, rdma: bool = False) -> None:
+    from . import node
+
+    node.check_node(gpus, rdma)
+
+
+@app.command("node", hidden=True)
+def start_node(port: int = 0, head_port: int = 0, address: str = "", cpus: int = 0, gpus: int = 0) -> None:
+    from . import node
 
     if address:
-        ray_node.become_worker(address, port, cpus, gpus)
-    ray_node.become_head(head_port, port)
+        node.become_worker(address, port, cpus, gpus)
+    node.become_head(head_port, port)
 
 
 @app.command(hidden=True)
@@ -88,9 +95,9 @@ def keeper(
     make_token: bool = False,
 ) -> None:
     from .api import Api
-    from .cluster.keeper import Keeper
+    from .controller import Controller
 
-    _for_ever(Keeper(Api(namespace), cluster, ranks_per_pod, max_pods, make_token).tend, pause_s=2)
+    _repeat(Controller(Api(namespace), cluster, ranks_per_pod, max_pods, make_token).reconcile, pause_s=2)
 
 
 @app.command(hidden=True)
@@ -106,14 +113,15 @@ def driver(
     doctor_wait: int = 0,
 ) -> None:
     from .api import Api
-    from .cluster.driver import Driver, RunFile, exit_on_sigterm
-    from .cluster.own_job import OwnJob
+    from .driver import Driver, JobClient, RunFile, exit_on_sigterm
+    from .node import check_volume
 
     exit_on_sigterm()
-    own = OwnJob(Api(namespace), job)
+    own = JobClient(Api(namespace), job)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             file = RunFile(config, Path(scratch))
+            check_volume(file.config.run_dir, file.config.data_dir)
             status = Driver(file, own, address, port, cpus, data_pods, grace, doctor_wait).drive()
         except UserError as error:
             own.event("UserError", str(error), warning=True)
@@ -121,9 +129,9 @@ def driver(
     raise SystemExit(status)
 
 
-def _for_ever(step: Callable[[], object], pause_s: float) -> NoReturn:
+def _repeat(step: Callable[[], object], pause_s: float) -> NoReturn:
     from .api import ApiError
-    from .cluster.driver import exit_on_sigterm
+    from .driver import exit_on_sigterm
 
     exit_on_sigterm()
     while True:

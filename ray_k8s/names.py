@@ -18,6 +18,8 @@ KEEPER = "keeper"
 DOCTOR = "doctor"
 
 CONTAINER = "mallam"
+NODE_CHECK = "check-node"
+"""The init container of a GPU worker, and its command."""
 GPU_RESOURCE = "nvidia.com/gpu"
 TOKEN_KEY = "auth_token"
 HEAD_PORT = 6379

@@ -35,6 +35,8 @@ plan:
   tokens: {lowyat: 12B, cari: 10B, carigold: 4.7B, news: 5B, code: 41B, madlad: 15B, instructions: 1.6B, papers: 1.1B}
 k8s:
   profile: aks
+  storage:
+    size: 1536GiB # the corpus, and the checkpoints of all three models
   workers:
     max_pods: 5
     rdma: {rdma/ib: 8} # without it, ZeRO-3 spends most of each step waiting for the network

@@ -38,8 +38,8 @@ class StorageConfig(Section):
     """Render the claim; turn this off to use one that exists."""
     class_name: ObjectName | None = None
     """Storage class of the claim; unset means the profile's."""
-    size: Size = Field(default=2048 * _GIB, gt=0)
-    """Size of the claim."""
+    size: Size = Field(default=200 * _GIB, gt=0)
+    """Size of the claim; render refuses less than `mallam plan` counts. It can be raised later, but not lowered."""
     mount: str = Field(default="/mnt/mallam", pattern=r"^(/[\w-][\w.-]*)+$")
     """Where the pods see the volume."""
 
@@ -51,6 +51,8 @@ class PodConfig(Section):
     """CPU cores that the pod requests."""
     memory: Size = Field(default=8 * _GIB, gt=0)
     """Memory of the pod, as both request and limit."""
+    disk: Size = Field(default=2 * _GIB, gt=0)
+    """Disk that the pod requests on its node, for logs and caches."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """Labels that the pod's node must have."""
     patch: Patch = Field(default_factory=dict)
@@ -64,6 +66,8 @@ class DriverConfig(PodConfig):
     """CPU cores that the driver requests; the data stages use them."""
     memory: Size = Field(default=32 * _GIB, gt=0)
     """Memory of the driver, as both request and limit; evaluation loads the whole model into it."""
+    disk: Size = Field(default=30 * _GIB, gt=0)
+    """Disk that the pod requests on its node, for `/tmp` and downloads."""
 
 
 class DataWorkersConfig(DriverConfig):
@@ -88,6 +92,8 @@ class WorkersConfig(PodConfig):
     """CPU cores that each pod requests."""
     memory: Size = Field(default=512 * _GIB, gt=0)
     """Memory of each pod, as both request and limit, `/dev/shm` included."""
+    disk: Size = Field(default=80 * _GIB, gt=0)
+    """Disk that each pod requests on its node, for the shard cache and compiled kernels."""
     rdma: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
     """RDMA devices for each pod, by the device plugin's resource name, such as `{rdma/ib: 8}`."""
     efa: int = Field(default=0, ge=0)

@@ -190,6 +190,13 @@ def make_plan(config: RunConfig, corpus: Corpus) -> Plan:
     )
 
 
+def disk_needed(config: RunConfig) -> dict[Path, int]:
+    """The most bytes in each folder of the run. Runs that share a `data_dir` have those folders in common."""
+    disk = make_plan(config, find_corpus(config)).disk
+    own = ("checkpoints", "model")
+    return {(config.run_dir if name in own else config.data_dir) / name: size for name, size in disk.items()}
+
+
 def _gpu(name: str) -> Device:
     if name.lower() not in GPUS:
         raise UserError(f"plan.gpu: '{name}' is not a GPU that mallam knows. {nearest_hint(name.lower(), GPUS)}")

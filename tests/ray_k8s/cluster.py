@@ -11,8 +11,8 @@ import yaml
 from mallam import ray_runtime
 from mallam.ray_k8s import render
 from mallam.ray_k8s.api import Api
-from mallam.ray_k8s.manifests.patches import merged
-from mallam.ray_k8s.manifests.placement import PROFILES
+from mallam.ray_k8s.pods import PROFILES
+from mallam.ray_k8s.syntax import merged
 
 from .kubelet import Kubelet
 
@@ -63,11 +63,11 @@ class Cluster:
     def kubectl(self, *arguments, **options):
         return self.plane.kubectl(f"--namespace={self.namespace}", *arguments, **options)
 
-    def add_node(self, name, gpus=0, spot=None, tainted=True, provider=""):
+    def add_node(self, name, gpus=0, spot=None, tainted=True, provider="", disk="900Gi"):
         key, _, value = (spot or "").partition("=")
         taints = [{"key": key, "value": value, "effect": "NoSchedule"}] if spot and tainted else []
         taints += [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}] if gpus and tainted else []
-        room = {"cpu": "96", "memory": "900Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
+        room = {"cpu": "96", "memory": "900Gi", "ephemeral-storage": disk, "pods": "110", "nvidia.com/gpu": str(gpus)}
         node = {
             "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name} | ({key: value} if spot else {})},
             "spec": {"taints": taints, "providerID": provider},

@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 import psutil
 
 from mallam.ray_k8s.api import ApiError
-from mallam.ray_k8s.cluster.ray_node import answers
+from mallam.ray_k8s.node import answers
 
 from .control_plane import free_port
 

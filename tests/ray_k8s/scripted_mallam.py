@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from mallam import cli, pipeline, runlog
 from mallam.config import load_config
 from mallam.errors import UserError
-from mallam.ray_k8s.cluster import driver, ray_node
+from mallam.ray_k8s import driver, node
 
 REFUSED_SEED = 13
 
@@ -65,7 +65,7 @@ def main(command, *arguments):
         name = "pack" if command == "run" else command
         return _act_out(name, load_config(arguments[arguments.index("-c") + 1]))
     never_lost = SimpleNamespace(is_lost=lambda: False, turns_out_lost=lambda: False)
-    ray_node.joined = lambda *_: contextlib.nullcontext(never_lost)
+    node.joined = lambda *_: contextlib.nullcontext(never_lost)
     pipeline.stage = _stage
     driver.MALLAM = ["mallam"]
     return cli.main([command, *arguments])

@@ -9,10 +9,11 @@ import pytest
 from mallam.config import load_config
 from mallam.ray_k8s import render
 from mallam.ray_k8s.api import Api, ApiError
-from mallam.ray_k8s.manifests.placement import PROFILES
+from mallam.ray_k8s.controller import MOST_EVICTIONS, Controller
+from mallam.ray_k8s.pods import PROFILES
 from tests.conftest import wait_until
 
-from .cluster import ROOT, objects_in, write_run
+from .cluster import ROOT, SPOT, objects_in, write_run
 from .control_plane import program
 from .test_render import AWKWARD_TEXTS, EVERYTHING, templates
 
@@ -35,7 +36,7 @@ def test_every_profile_passes_strict_validation_and_the_restricted_standard(plan
 
 
 def test_every_option_at_once_is_valid_and_a_misspelt_patch_is_not(plane, restricted, tmp_path):
-    run = write_run(tmp_path, k8s=EVERYTHING | {"namespace": "lenient"})
+    run = write_run(tmp_path, k8s=EVERYTHING)
     render(run, tmp_path / "out")
     plane.kubectl(*STRICT, "-k", tmp_path / "out")
     render(run, tmp_path / "out", ["k8s.workers.patch.spec.hostNetwrk=true"])
@@ -106,6 +107,29 @@ def test_workers_land_on_spot_gpu_nodes_and_all_else_off_them(cluster):
     for role in ("head", "driver", "keeper", "doctor"):
         assert cluster.until(lambda r=role: len(cluster.nodes_of(r)) == len(PROFILES))
         assert set(cluster.nodes_of(role)) == {"cpu"}
+
+
+def test_a_worker_waits_for_a_node_with_enough_disk(cluster):
+    cluster.add_node("small-disk", gpus=8, spot=SPOT, disk="17Gi")
+    cluster.apply(cluster.run_file())
+    cluster.api.create(cluster.api.path("serviceaccounts"), {"metadata": {"name": "mallam-worker-made-by-keeper"}})
+    cluster.until(lambda: "Insufficient ephemeral-storage" in json.dumps(cluster.find("pods", "mallam/role=worker")))
+
+
+def test_a_job_whose_driver_is_always_evicted_fails(cluster, tmp_path):
+    cluster.apply(cluster.run_file())
+    (job,) = cluster.job_endings()
+    api = Api(cluster.namespace, cluster.plane.kubeconfig_of(cluster.namespace, "mallam-keeper", tmp_path / "keeper"))
+    labels = {"mallam/cluster": "mallam", "batch.kubernetes.io/job-name": job}
+    spec = {"serviceAccountName": "mallam-driver", "containers": [{"name": "mallam", "image": "mallam"}]}
+    status = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}
+    for number in range(MOST_EVICTIONS):
+        assert "AlwaysEvicted" not in cluster.reasons("mallam-keeper")
+        cluster.api.create(api.path("pods"), {"metadata": {"name": f"d-{number}", "labels": labels}, "spec": spec})
+        cluster.api.patch(api.path("pods", f"d-{number}/status"), {"status": status})
+        Controller(api, "mallam", 8, None, False).reconcile()
+    cluster.until(lambda: cluster.job_endings() == {job: "DeadlineExceeded"})
+    assert "low on resource" in cluster.events("mallam-keeper")[-1]["message"]
 
 
 def test_accounts_may_not_do_more_than_their_job(cluster, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 
 from mallam.config import load_config
 from mallam.pipeline import STAGES
-from mallam.ray_k8s.cluster.keeper import demand, is_stranded, worker_pods
-from mallam.ray_k8s.cluster.own_job import precedes
-from mallam.ray_k8s.cluster.phases import Outcome, outcome_of, phases
+from mallam.ray_k8s.controller import demand, is_stranded, worker_pods
+from mallam.ray_k8s.driver import precedes
+from mallam.ray_k8s.phases import Outcome, outcome_of, phases
 
 from .cluster import write_run
 

@@ -6,11 +6,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from mallam.ray_k8s.doctor.clouds import release_advice
-from mallam.ray_k8s.doctor.diagnosis import patients
-from mallam.ray_k8s.doctor.gpu_check import gpu_problem
-from mallam.ray_k8s.doctor.plan import Step, next_action
-from mallam.ray_k8s.doctor.rounds import holds_up_drain
+from mallam.ray_k8s.diagnosis import Step, next_action, node_health
+from mallam.ray_k8s.doctor import holds_up_drain, release_advice
+from mallam.ray_k8s.node import gpu_problem
 
 NOW, PATIENCE = 100_000, 100
 
@@ -41,8 +39,8 @@ def pod(on, sick_for=None, role="worker", cluster="c", namespace="ns", state=Non
 
 
 def decide(nodes, pods, deletions=0):
-    action = next_action(patients(nodes, pods, "ns", "c"), NOW, PATIENCE, deletions)
-    return action and (action.step, action.patient.name)
+    action = next_action(node_health(nodes, pods, "ns", "c"), NOW, PATIENCE, deletions)
+    return action and (action.step, action.node.name)
 
 
 NO_DEVICE = {"terminated": {"reason": "StartError", "message": "nvidia-container-cli: device error"}}
@@ -56,11 +54,11 @@ NO_DEVICE = {"terminated": {"reason": "StartError", "message": "nvidia-container
         (node("a"), [pod("a", 150)], Step.RESTART_PLUGIN),
         (node("a"), [pod("a", 150, state=NO_DEVICE)], Step.RESTART_PLUGIN),
         (node("a", Step.RESTART_PLUGIN, 50), [pod("a", 200)], Step.WAIT),
-        (node("a", Step.RESTART_PLUGIN, 50), [pod("a")], Step.DISCHARGE),
+        (node("a", Step.RESTART_PLUGIN, 50), [pod("a")], Step.END_REPAIR),
         (node("a", Step.RESTART_PLUGIN, 150), [pod("a", 300)], Step.CORDON),
         (node("a", Step.RESTART_PLUGIN, 150, gpus=7), [], Step.CORDON),
         (node("a", Step.RESTART_PLUGIN, 150), [], Step.WAIT),
-        (node("a", Step.RESTART_PLUGIN, 900), [], Step.DISCHARGE),
+        (node("a", Step.RESTART_PLUGIN, 900), [], Step.END_REPAIR),
         (node("a", Step.CORDON), [pod("a", 300)], Step.DRAIN),
         (node("a", Step.DRAIN), [], Step.DELETE),
     ],
@@ -84,6 +82,16 @@ def test_each_remedy_follows_only_when_the_last_has_failed(the_node, pods, step)
 )
 def test_other_peoples_nodes_and_other_faults_are_not_its_business(the_node, the_pod):
     assert decide([the_node], [the_pod]) is None
+
+
+@pytest.mark.parametrize(
+    ("message", "step"), [("torch, built for CUDA 13, cannot use a GPU", Step.RESTART_PLUGIN), ("RDMA needs", None)]
+)
+def test_a_node_that_fails_the_cuda_check_is_repaired(message, step):
+    worker = pod("a", 900, state={"waiting": {"reason": "PodInitializing"}})
+    failure = {"terminated": {"exitCode": 2, "reason": "Error", "message": message}}
+    worker["status"]["initContainerStatuses"] = [{"name": "check-node", "lastState": failure}]
+    assert decide([node("a")], [worker]) == (step and (step, "a"))
 
 
 def test_a_slow_image_pull_does_not_count_as_time_spent_sick():

@@ -45,8 +45,16 @@ def test_a_sick_node_goes_through_each_step_and_a_healthy_one_is_left_alone(clus
     healthy_node = cluster.api.get(cluster.api.path("nodes", "healthy"))
 
     def plan():
-        return cli("k8s", "doctor", "-c", run, "--kubeconfig", cluster.plane.kubeconfig).stdout
+        printed = cli("k8s", "doctor", "-c", run, "--kubeconfig", cluster.plane.kubeconfig)
+        return printed.stdout + printed.stderr
 
+    cluster.until(lambda: "healthy runs no termination handler" in plan())
+    labels = {"name": "handler"}
+    template = DEVICE_PLUGIN["spec"]["template"] | {"metadata": {"labels": labels}}
+    handler = {"selector": {"matchLabels": labels}, "template": template}
+    daemon_sets = f"/apis/apps/v1/namespaces/{cluster.namespace}/daemonsets"
+    cluster.api.create(daemon_sets, {"metadata": {"name": "aks-node-termination-handler"}, "spec": handler})
+    cluster.until(lambda: len(cluster.find("pods", "name=handler")) == 3 and "termination handler" not in plan())
     assert "None of the 2 GPU nodes" in plan()
     (cluster.folder / "sick.sick").touch()
     cluster.until(lambda: "With --act the doctor would restart its device plugin" in plan())

@@ -9,9 +9,8 @@ import pytest
 from mallam import ray_runtime, runlog
 from mallam.errors import RunError
 from mallam.pretrain.checkpoints import Checkpoint
-from mallam.ray_k8s import render
-from mallam.ray_k8s.cluster import driver, ray_node
-from mallam.ray_k8s.cluster.phases import Outcome, Phase
+from mallam.ray_k8s import driver, node, render
+from mallam.ray_k8s.phases import Outcome, Phase
 
 from .cluster import ROOT, objects_in, write_run
 from .control_plane import program
@@ -74,16 +73,16 @@ def test_a_failed_stage_waits_until_ray_would_have_seen_a_new_head(monkeypatch, 
     monkeypatch.setenv(ray_runtime.RECONNECT_VARIABLE, "10")
     monkeypatch.setenv(ray_runtime.SELF_CHECK_VARIABLE, str(self_check_ms))
     slept = []
-    monkeypatch.setattr(ray_node, "time", Mock(monotonic=lambda: sum(slept), sleep=slept.append))
-    monkeypatch.setattr(ray_node, "answers", lambda *_: True)
+    monkeypatch.setattr(node, "time", Mock(monotonic=lambda: sum(slept), sleep=slept.append))
+    monkeypatch.setattr(node, "answers", lambda *_: True)
     raylet = Mock(poll=lambda: 1 if sum(slept) > 60 else None)
     monkeypatch.setenv("POD_IP", "127.0.0.1")
-    assert ray_node.Membership(raylet, 1).turns_out_lost() is lost
+    assert node.RayNode(raylet, 1).turns_out_lost() is lost
 
 
 def test_workers_are_released_while_the_head_stays_away(make_driver, monkeypatch):
-    monkeypatch.setattr(ray_node, "answers", lambda *_: False)
-    monkeypatch.setattr(ray_node, "time", Mock(monotonic=iter(range(0, 10_000, 50)).__next__))
+    monkeypatch.setattr(node, "answers", lambda *_: False)
+    monkeypatch.setattr(node, "time", Mock(monotonic=iter(range(0, 10_000, 50)).__next__))
     own = make_driver()
     with pytest.raises(RunError, match="does not answer"):
         own._run(Phase(("train",), ("train",), True, {"worker": 8}))

@@ -1,14 +1,17 @@
 import json
 import re
+import resource
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from mallam.config import load_config
-from mallam.ray_k8s import render
-from mallam.ray_k8s.manifests.kuberay import RAY_VERSION
-from mallam.ray_k8s.manifests.patches import merged
+from mallam.errors import UserError
+from mallam.ray_k8s import node, render
+from mallam.ray_k8s.objects import RAY_VERSION
+from mallam.ray_k8s.syntax import merged
 
 from .cluster import ROOT, objects_in, write_run
 
@@ -164,6 +167,45 @@ def test_devices_variables_secrets_and_patches_reach_the_workers(tmp_path, kuber
     assert yaml.safe_load(run_text(objects))["train"]["workers"] == {"min": 1, "max": 40}
 
 
+@pytest.mark.parametrize("spot", [True, False])
+def test_karpenter_may_evict_spot_workers_so_that_they_get_their_notice(tmp_path, spot):
+    pods = templates(rendered(tmp_path, k8s={"profile": "karpenter", "spot": spot}))
+    marked = [t["metadata"] for t in pods if "karpenter.sh/do-not-disrupt" in t["metadata"].get("annotations", {})]
+    assert {each["labels"]["mallam/role"] for each in marked} == {"head", "driver", *([] if spot else ["worker"])}
+
+
+@pytest.mark.parametrize("kuberay", [False, True])
+def test_a_worker_starts_only_where_cuda_works_and_memory_can_be_locked(tmp_path, cli, monkeypatch, kuberay):
+    spec = pod(rendered(tmp_path, k8s=EVERYTHING | {"kuberay": kuberay}), "worker")
+    (check,), worker = spec["initContainers"], spec["containers"][0]
+    assert all(check[key] == worker[key] for key in ("resources", "env", "volumeMounts"))
+    command = [*check["command"][1:], *check["args"]]
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
+    assert "LimitMEMLOCK=infinity" in cli(*command, status=2).stderr
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
+    monkeypatch.setattr(node, "probe_cuda", lambda: [80] * 7)
+    assert "only 7 of" in cli(*command, status=2).stderr
+    monkeypatch.setattr(node, "probe_cuda", lambda: [80] * 8)
+    cli(*command)
+
+
+def test_a_volume_that_belongs_to_root_is_named(tmp_path, monkeypatch):
+    node.check_volume(tmp_path / "run")
+    monkeypatch.setattr(node.tempfile, "TemporaryFile", Mock(side_effect=PermissionError))
+    with pytest.raises(UserError, match="may not write to"):
+        node.check_volume(tmp_path / "run")
+
+
+@pytest.mark.parametrize(("workers", "replicas"), [([8, 40], [1, 1, 5]), (16, [2, 2, 2])])
+def test_a_ray_job_starts_with_the_fewest_workers_and_does_not_wait_for_ever(tmp_path, workers, replicas):
+    objects = rendered(tmp_path, k8s={"kuberay": True}, train={"workers": workers, "recovery": {"wait_minutes": 10}})
+    (spec,) = [obj["spec"] for obj in objects if obj["kind"] == "RayJob"]
+    (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
+    assert [group[key] for key in ("replicas", "minReplicas", "maxReplicas")] == replicas
+    assert spec["rayClusterSpec"].get("enableInTreeAutoscaling", False) == (workers == [8, 40])
+    assert spec["preRunningDeadlineSeconds"] == 2400
+
+
 def test_a_changed_run_makes_a_new_job_and_touches_nothing_shared(tmp_path):
     before, after = rendered(tmp_path, seed=1), rendered(tmp_path, seed=2, train={"workers": 16})
     changed = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
@@ -198,6 +240,8 @@ def test_config_text_stays_text(tmp_path):
         ("k8s.patch={nodeSelector: {a: b}}", "`metadata` and `spec`"),
         ("k8s.patch={spec: 3}", "`metadata` and `spec`"),
         ("k8s.workers.max_pods=1", "room for 8"),
+        ("k8s.workers.disk=20GB", "train.shard_cache_limit"),
+        ("k8s.storage.size=1MB", "`mallam plan` counts"),
         ("train.launcher=local", "train.launcher"),
         ("train.device=cpu", "stand idle"),
     ],

@@ -85,6 +85,7 @@ spec:
           requests:
             cpu: "2"
             memory: "8Gi"
+            ephemeral-storage: "2Gi"
           limits:
             memory: "8Gi"
         securityContext:
@@ -216,7 +217,6 @@ spec:
         mallam/role: worker
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-        karpenter.sh/do-not-disrupt: "true"
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -268,6 +268,7 @@ spec:
           requests:
             cpu: "32"
             memory: "512Gi"
+            ephemeral-storage: "80Gi"
             nvidia.com/gpu: "8"
             rdma/ib: "8"
           limits:
@@ -279,8 +280,6 @@ spec:
           capabilities:
             drop:
             - ALL
-            add:
-            - IPC_LOCK
           readOnlyRootFilesystem: true
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
@@ -355,6 +354,67 @@ spec:
         operator: Exists
         effect: NoSchedule
       serviceAccountName: mallam-small-worker-made-by-keeper
+      initContainers:
+      - name: check-node
+        args:
+        - check-node
+        - --gpus=8
+        - --rdma
+        terminationMessagePolicy: FallbackToLogsOnError
+        image: mallam:latest
+        command:
+        - mallam
+        - k8s
+        env:
+        - name: HOME
+          value: /home/mallam
+        - name: POD_IP
+          valueFrom:
+            fieldRef:
+              fieldPath: status.podIP
+        - name: RAY_AUTH_TOKEN
+          valueFrom:
+            secretKeyRef:
+              name: mallam-small-token
+              key: auth_token
+        - name: RAY_AUTH_MODE
+          value: token
+        - name: RAY_USAGE_STATS_ENABLED
+          value: "0"
+        - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+          value: "295"
+        - name: RAY_gcs_rpc_server_reconnect_timeout_s
+          value: "30"
+        - name: RAY_raylet_liveness_self_check_interval_ms
+          value: "5000"
+        - name: NCCL_DEBUG
+          value: WARN
+        resources:
+          requests:
+            cpu: "32"
+            memory: "512Gi"
+            ephemeral-storage: "80Gi"
+            nvidia.com/gpu: "8"
+            rdma/ib: "8"
+          limits:
+            memory: "512Gi"
+            nvidia.com/gpu: "8"
+            rdma/ib: "8"
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        volumeMounts:
+        - name: home
+          mountPath: /home/mallam
+        - name: tmp
+          mountPath: /tmp
+        - name: data
+          mountPath: /mnt/mallam
+        - name: shm
+          mountPath: /dev/shm
 ---
 apiVersion: v1
 kind: Secret
@@ -419,6 +479,7 @@ spec:
           requests:
             cpu: "50m"
             memory: "512Mi"
+            ephemeral-storage: "1Gi"
           limits:
             memory: "512Mi"
         securityContext:

@@ -136,6 +136,7 @@ spec:
           requests:
             cpu: "50m"
             memory: "512Mi"
+            ephemeral-storage: "1Gi"
           limits:
             memory: "512Mi"
         securityContext:

@@ -125,7 +125,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: mallam-1-1b-3a1b0a-7184c0
+  name: mallam-1-1b-3a1b0a-fa133e
   namespace: mallam
   labels:
     mallam/cluster: mallam-small
@@ -222,6 +222,7 @@ spec:
           requests:
             cpu: "4"
             memory: "32Gi"
+            ephemeral-storage: "30Gi"
           limits:
             memory: "32Gi"
         securityContext:

@@ -125,7 +125,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: mallam-3b-0aad0f-10e90a
+  name: mallam-3b-0aad0f-f37bb5
   namespace: mallam
   labels:
     mallam/cluster: mallam-small
@@ -222,6 +222,7 @@ spec:
           requests:
             cpu: "4"
             memory: "32Gi"
+            ephemeral-storage: "30Gi"
           limits:
             memory: "32Gi"
         securityContext:

@@ -16,5 +16,5 @@ spec:
   - ReadWriteMany
   resources:
     requests:
-      storage: "2Ti"
+      storage: "1536Gi"
   storageClassName: azurefile-csi-premium

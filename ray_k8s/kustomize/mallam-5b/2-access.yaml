@@ -50,6 +50,7 @@ rules:
   - jobs
   verbs:
   - list
+  - patch
 - apiGroups:
   - ""
   resources:

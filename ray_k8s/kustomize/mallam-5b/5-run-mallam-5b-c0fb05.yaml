@@ -125,7 +125,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: mallam-5b-c0fb05-898d49
+  name: mallam-5b-c0fb05-0d2cf9
   namespace: mallam
   labels:
     mallam/cluster: mallam-5b
@@ -222,6 +222,7 @@ spec:
           requests:
             cpu: "4"
             memory: "32Gi"
+            ephemeral-storage: "30Gi"
           limits:
             memory: "32Gi"
         securityContext:

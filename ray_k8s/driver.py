@@ -1,4 +1,4 @@
-"""The driver of one run: each phase that is out of date, in order, with the pods that it needs."""
+"""The driver of one run. It runs each phase that is out of date, and asks for the pods that the phase needs."""
 
 import contextlib
 import signal
@@ -12,16 +12,20 @@ from typing import NoReturn
 
 from mallam import pipeline, runlog
 from mallam.config import RunConfig, load_config
-from mallam.errors import UserError
+from mallam.errors import RunError, UserError
 from mallam.lease import Lease
+from mallam.retry import retry, wait_until
 
-from .. import names
-from . import ray_node
-from .own_job import OwnJob
-from .phases import ENDINGS, MOST_RESTARTS, Outcome, Phase, Setbacks, outcome_of, phases
+from . import names, node
+from .api import Api, ApiError
+from .controller import wanted_by
+from .names import Object
+from .phases import ENDINGS, MOST_RESTARTS, Failures, Outcome, Phase, outcome_of, phases
 
 MALLAM = [sys.executable, "-m", "mallam"]
 _POLL_S = 0.5
+_ROLES = (names.WORKER, names.DATA_WORKER)
+_API_OUTAGE_S = 300
 
 
 class RunFile:
@@ -48,10 +52,52 @@ class RunFile:
         return self.config != before
 
 
+@dataclass
+class JobClient:
+    """What a driver tells Kubernetes through its Job."""
+
+    api: Api
+    name: str
+    uid: str = ""
+
+    def take_over(self, grace_s: float) -> None:
+        """Ends the run's earlier Jobs, which save on SIGTERM, and keeps their workers meanwhile."""
+        if not (earlier := self._earlier()):
+            return
+        self.want({role: max(wanted_by(job, role) for job in earlier) for role in _ROLES})
+        for job in earlier:
+            name = job["metadata"]["name"]
+            self.api.delete(self.api.path("jobs", name), job["metadata"]["uid"], propagationPolicy="Foreground")
+            self.event("TakingOver", f"Taking over from {name}, which saves first if it is training.")
+        wait_until(lambda: not self._earlier(), grace_s + 60, _POLL_S)
+
+    def want(self, sizes: dict[str, int]) -> None:
+        """Asks the keeper for this many ranks or data pods, and for none of a role that is left out."""
+        wants = {names.wants_annotation(role): str(sizes.get(role, 0)) for role in _ROLES}
+        retry(
+            lambda: self.api.patch(self.api.path("jobs", self.name), {"metadata": {"annotations": wants}}),
+            on=lambda error: isinstance(error, ApiError) and not 400 <= error.status < 429,
+            timeout_s=_API_OUTAGE_S,
+            max_pause_s=5,
+        )
+
+    def event(self, reason: str, message: str, warning: bool = False) -> None:
+        about = {"apiVersion": "batch/v1", "kind": "Job", "name": self.name, "uid": self.uid}
+        self.api.event("mallam-driver", about, reason, message, warning)
+
+    def _earlier(self) -> list[Object]:
+        jobs = self.api.find(self.api.path("jobs"), labels=names.RUN_LABEL)
+        own = next((job for job in jobs if job["metadata"]["name"] == self.name), None)
+        if own is None:
+            raise RunError(f"The Job {self.name}, whose driver this is, no longer exists.")
+        self.uid = own["metadata"]["uid"]
+        return [job for job in jobs if precedes(job, own)]
+
+
 @dataclass(frozen=True)
 class Driver:
     file: RunFile
-    job: OwnJob
+    job: JobClient
     address: str
     port: int
     cpus: int
@@ -63,7 +109,7 @@ class Driver:
     def drive(self) -> int:
         """The pod's exit status."""
         self.job.take_over(self.grace_s)
-        outcome, phase = self._persevere()
+        outcome, phase = self._run_with_restarts()
         if outcome is Outcome.DONE:
             self.job.want({})
             # A failure here costs only the report, and shows in the log.
@@ -72,17 +118,17 @@ class Driver:
         self.job.event(reason, message.format(phase=phase), warning=status != 0)
         return status
 
-    def _persevere(self) -> tuple[Outcome, str]:
-        setbacks = Setbacks()
+    def _run_with_restarts(self) -> tuple[Outcome, str]:
+        failures = Failures()
         while True:
             outcome, phase = self._run_phases()
             if outcome not in (Outcome.AGAIN, Outcome.GAVE_UP):
                 return outcome, phase
-            setbacks = setbacks.after(outcome, (phase, self.file.config, _saved_steps(self.file.config)))
-            if setbacks.restarts > MOST_RESTARTS:
+            failures = failures.after(outcome, (phase, self.file.config, _saved_steps(self.file.config)))
+            if failures.restarts > MOST_RESTARTS:
                 return Outcome.STUCK, phase
             if outcome is Outcome.GAVE_UP:
-                if not self.doctor_s or setbacks.give_ups > 1:
+                if not self.doctor_s or failures.give_ups > 1:
                     return outcome, phase
                 self._wait_for_doctor(phase)
             time.sleep(_POLL_S)
@@ -91,9 +137,7 @@ class Driver:
         """A worker without its GPUs stays in Ray and crashes each attempt. The doctor sees it only while it runs."""
         message = f"{phase} gave up. In case a node is sick, it tries once more in {self.doctor_s:g} s."
         self.job.event("WaitingForDoctor", message, warning=True)
-        deadline = time.monotonic() + self.doctor_s
-        while time.monotonic() < deadline and not self._config_changed():
-            time.sleep(_POLL_S)
+        wait_until(self._config_changed, self.doctor_s, _POLL_S)
 
     def _release_workers(self) -> None:
         self.job.want({})
@@ -104,7 +148,7 @@ class Driver:
         for phase in phases(config, pipeline.stages_of(config), self.data_pods):
             if not _is_outdated(phase, config):
                 continue
-            with self._turn(phase, config):
+            with self._data_lock(phase, config):
                 outcome = self._run(phase) if _is_outdated(phase, config) else Outcome.DONE
             # Training that was asked to stop also exits with 0.
             if outcome is Outcome.DONE and phase.trains and _is_outdated(phase, config):
@@ -114,7 +158,7 @@ class Driver:
         return Outcome.DONE, ""
 
     @contextlib.contextmanager
-    def _turn(self, phase: Phase, config: RunConfig) -> Iterator[None]:
+    def _data_lock(self, phase: Phase, config: RunConfig) -> Iterator[None]:
         """Of the runs that share a `data_dir`, one makes the data while the others wait without workers."""
         with contextlib.ExitStack() as stack:
             if phase.makes_data:
@@ -133,11 +177,11 @@ class Driver:
             return self._supervise(phase, None)
         # With no CPU on offer, no rank is placed in this pod.
         cpus = 0 if phase.trains else self.cpus
-        with ray_node.joined(self.address, self.port, cpus, self._release_workers) as membership:
+        with node.joined(self.address, self.port, cpus, self._release_workers) as ray:
             self.job.want(phase.wants)
-            return self._supervise(phase, membership)
+            return self._supervise(phase, ray)
 
-    def _supervise(self, phase: Phase, ray: ray_node.Membership | None) -> Outcome:
+    def _supervise(self, phase: Phase, ray: node.RayNode | None) -> Outcome:
         place = f"ray.address={self.address}" if ray else "executor.kind=local"
         command = [*MALLAM, *phase.command, "-c", str(self.file.copy), "--set", place]
         began = time.time()
@@ -145,17 +189,17 @@ class Driver:
         try:
             while child.poll() is None:
                 if ray and ray.is_lost():
-                    ray_node.end_process(child, patience_s=5)
+                    node.end_process(child, patience_s=5)
                 elif self._config_changed():
                     return Outcome.AGAIN
                 time.sleep(_POLL_S)
         finally:
             # Also on SIGTERM: training saves before it exits.
-            ray_node.end_process(child, self.grace_s)
+            node.end_process(child, self.grace_s)
         outcome = outcome_of(phase, child.returncode, _logged_outcome(phase, self.file.config, since=began))
-        return self._judge(phase, outcome, ray)
+        return self._restart_if_head_lost(phase, outcome, ray)
 
-    def _judge(self, phase: Phase, outcome: Outcome, ray: ray_node.Membership | None) -> Outcome:
+    def _restart_if_head_lost(self, phase: Phase, outcome: Outcome, ray: node.RayNode | None) -> Outcome:
         if outcome in (Outcome.DONE, Outcome.BUDGET_CAP) or ray is None:
             return outcome
         if outcome is Outcome.AGAIN or ray.turns_out_lost():
@@ -187,8 +231,7 @@ def exit_on_sigterm() -> None:
 def _checked(path: Path) -> RunConfig:
     """A config that cannot run is refused here, before it has stopped any training."""
     config = load_config(path)
-    for stage in pipeline.stages_of(config):
-        pipeline.stage(stage).check(config)
+    pipeline.checked_stages(config)
     return config
 
 
@@ -218,3 +261,10 @@ def _enter(stack: contextlib.ExitStack, lease: Lease) -> bool:
     except UserError:
         return False
     return True
+
+
+def precedes(job: Object, other: Object) -> bool:
+    """Whether `job` is an earlier Job of the same run. Of two Jobs, never do both precede."""
+    one, two = job["metadata"], other["metadata"]
+    same_run = one["labels"][names.RUN_LABEL] == two["labels"][names.RUN_LABEL]
+    return same_run and (one["creationTimestamp"], one["name"]) < (two["creationTimestamp"], two["name"])

@@ -1,28 +1,43 @@
-"""The pod template of each role. No command passes through a shell."""
+"""The pod template of each role, and the nodes that it may run on. No command passes through a shell."""
+
+from dataclasses import dataclass
 
 from mallam.config.k8s import K8sConfig, PodConfig
 from mallam.ray_runtime import RECONNECT_VARIABLE, SELF_CHECK_VARIABLE
 
-from .. import names
-from ..names import Object
-from .patches import merged
-from .placement import on_stable_nodes, on_training_nodes
-from .text import literal, quantity
+from . import names
+from .names import Object
+from .syntax import literal, merged, quantity
 
 CONFIG_FOLDER = "/etc/mallam"
 CONFIG_FILE = "run.yaml"
 OPTIONAL_SECRET = "mallam-secrets"
 SCRATCH_VOLUMES = ("home", "tmp", "shm", "config")
 _USER = 1000
-_HELPER = PodConfig(cpus=1, memory=512 * 2**20)
-_KEEP_NODE = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
+_HELPER = PodConfig(cpus=1, memory=512 * 2**20, disk=2**30)
+_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+_KEEP_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", _DO_NOT_DISRUPT: "true"}
 _HARDENED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
+}
+# Kubernetes' default leaves a pod on an unreachable node for 300 s.
+_LOST_NODE_TOLERATION_S = 30
+
+
+@dataclass(frozen=True)
+class Profile:
+    spot_label: str
+    storage_class: str | None
+
+
+PROFILES = {
+    "plain": Profile("mallam/spot=true", None),
+    "aks": Profile("kubernetes.azure.com/scalesetpriority=spot", "azurefile-csi-premium"),
+    "eks": Profile("eks.amazonaws.com/capacityType=SPOT", "efs-sc"),
+    "karpenter": Profile("karpenter.sh/capacity-type=spot", "efs-sc"),
+    "gke": Profile("cloud.google.com/gke-spot=true", "standard-rwx"),
 }
 
 
@@ -35,7 +50,7 @@ def head_pod(k8s: K8sConfig) -> Object:
         "readinessProbe": listening | {"periodSeconds": 5},
         "livenessProbe": listening | {"periodSeconds": 10, "failureThreshold": 6},
     }
-    own = merged(_in_container(probes), {"spec": on_stable_nodes(k8s) | {"terminationGracePeriodSeconds": 30}})
+    own = merged(_in_container(probes), {"spec": _on_stable_nodes(k8s) | {"terminationGracePeriodSeconds": 30}})
     return _pod(k8s, names.HEAD, k8s.head, arguments, _ray_parts(k8s, k8s.head), own)
 
 
@@ -43,14 +58,28 @@ def worker_pod(k8s: K8sConfig) -> Object:
     workers = k8s.workers
     # Ray learns how many ranks fit a pod from its GPUs or, when it has none, from its CPUs.
     offer = [f"--cpus={workers.cpus if workers.gpus else 1}", f"--gpus={workers.gpus}"]
-    spec = on_training_nodes(k8s) | {"serviceAccountName": names.worker_account(k8s.name)}
+    spec = _on_training_nodes(k8s) | {"serviceAccountName": names.worker_account(k8s.name)}
     parts = [*_member_parts(k8s, workers), _raylet_probes(), _accelerators(k8s), {"spec": spec}]
-    return _pod(k8s, names.WORKER, workers, ["node", *_join_options(k8s), *offer], *parts)
+    if k8s.spot:  # Karpenter would not evict the pod at an interruption, so it would get no SIGTERM
+        parts.append({"metadata": {"annotations": {_DO_NOT_DISRUPT: None}}})
+    return _with_node_check(k8s, _pod(k8s, names.WORKER, workers, ["node", *_join_options(k8s), *offer], *parts))
+
+
+def _with_node_check(k8s: K8sConfig, template: Object) -> Object:
+    """Adds an init container with the worker's own devices, mounts and variables, patches included."""
+    workers = k8s.workers
+    if not workers.gpus:
+        return template
+    shared = ("image", "imagePullPolicy", "command", "env", "resources", "securityContext", "volumeMounts")
+    check = {key: value for key, value in template["spec"]["containers"][0].items() if key in shared}
+    arguments = [names.NODE_CHECK, f"--gpus={workers.gpus}", *(["--rdma"] if workers.rdma or workers.efa else [])]
+    own = {"name": names.NODE_CHECK, "args": arguments, "terminationMessagePolicy": "FallbackToLogsOnError"}
+    return merged(template, {"spec": {"initContainers": [own | check]}})
 
 
 def data_worker_pod(k8s: K8sConfig) -> Object:
     pod = k8s.data_workers
-    spec = on_stable_nodes(k8s) | {"serviceAccountName": names.worker_account(k8s.name)}
+    spec = _on_stable_nodes(k8s) | {"serviceAccountName": names.worker_account(k8s.name)}
     arguments = ["node", *_join_options(k8s), f"--cpus={pod.cpus}"]
     parts = [*_member_parts(k8s, pod), _raylet_probes(), {"spec": spec}]
     return _pod(k8s, names.DATA_WORKER, pod, arguments, *parts)
@@ -67,7 +96,7 @@ def driver_pod(k8s: K8sConfig, config_map: str) -> Object:
         f"--doctor-wait={_doctor_wait_s(k8s)}",
     ]
     job = _from_field("JOB_NAME", f"metadata.labels['{names.JOB_LABEL}']")
-    spec = on_stable_nodes(k8s) | _account(k8s, names.DRIVER) | {"restartPolicy": "Never"}
+    spec = _on_stable_nodes(k8s) | _account(k8s, names.DRIVER) | {"restartPolicy": "Never"}
     # With no CPU limit, a pool would size itself to the node and outgrow the pod's memory.
     env = [job, _namespace(), *_variables({"LOKY_MAX_CPU_COUNT": k8s.driver.cpus})]
     own = [run_file(config_map), _in_container({"env": env}), {"spec": spec}]
@@ -82,7 +111,7 @@ def _doctor_wait_s(k8s: K8sConfig) -> int:
 def helper_pod(k8s: K8sConfig, role: str, arguments: list[str]) -> Object:
     """The keeper or the doctor: they talk to the API server, and have neither Ray nor the volume."""
     small = _in_container({"env": [_namespace()], "resources": {"requests": {"cpu": "50m"}}})
-    spec = on_stable_nodes(k8s) | _account(k8s, role)
+    spec = _on_stable_nodes(k8s) | _account(k8s, role)
     return _pod(k8s, role, _HELPER, [role, f"--cluster={k8s.name}", *arguments], small, {"spec": spec})
 
 
@@ -98,13 +127,14 @@ def user_secrets(k8s: K8sConfig) -> Object:
 
 def _pod(k8s: K8sConfig, role: str, pod: PodConfig, arguments: list[str], *parts: Object) -> Object:
     memory = quantity(pod.memory)
+    requests = {"cpu": str(pod.cpus), "memory": memory, "ephemeral-storage": quantity(pod.disk)}
     container = {
         "name": names.CONTAINER,
         "image": k8s.image,
         "command": ["mallam", "k8s"],
         "args": [literal(argument) for argument in arguments],
         "env": _variables({"HOME": "/home/mallam"}),
-        "resources": {"requests": {"cpu": str(pod.cpus), "memory": memory}, "limits": {"memory": memory}},
+        "resources": {"requests": requests, "limits": {"memory": memory}},
         "securityContext": _HARDENED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -179,8 +209,6 @@ def _accelerators(k8s: K8sConfig) -> Object:
     wanted = {names.GPU_RESOURCE: workers.gpus, "vpc.amazonaws.com/efa": workers.efa, **workers.rdma}
     devices = {name: str(count) for name, count in wanted.items() if count}
     container: Object = {"resources": {"requests": devices, "limits": devices}}
-    if workers.rdma or workers.efa:
-        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     if workers.gpus:
         container["readinessProbe"] = _gpu_probe(workers.gpus, k8s.doctor.check_timeout_s)
     return _in_container(container)
@@ -220,3 +248,61 @@ def _from_field(name: str, path: str) -> Object:
 
 def _namespace() -> Object:
     return _from_field("POD_NAMESPACE", "metadata.namespace")
+
+
+def _on_stable_nodes(k8s: K8sConfig) -> Object:
+    """For pods whose loss stops training: never on spot nodes, and by choice not on a node with GPUs."""
+    no_gpus = {"key": "nvidia.com/gpu.present", "operator": "NotIn", "values": ["true"]}
+    return {
+        "affinity": {"nodeAffinity": _required(_off_spot(k8s)) | _preferred([no_gpus])},
+        "tolerations": _lost_node_tolerations(),
+    }
+
+
+def _on_training_nodes(k8s: K8sConfig) -> Object:
+    tolerations = [*_lost_node_tolerations(), _toleration(names.GPU_RESOURCE)]
+    if not k8s.spot:
+        return {"affinity": {"nodeAffinity": _required(_off_spot(k8s))}, "tolerations": tolerations}
+    label = _spot_label(k8s)
+    # A plain cluster need not have any spot nodes.
+    rule = _preferred if k8s.profile == "plain" and k8s.spot_label is None else _required
+    return {
+        "affinity": {"nodeAffinity": rule([_match(label, "In")])},
+        "tolerations": [*tolerations, _toleration(label.partition("=")[0])],
+    }
+
+
+def _spot_label(k8s: K8sConfig) -> str:
+    return k8s.spot_label or PROFILES[k8s.profile].spot_label
+
+
+def _off_spot(k8s: K8sConfig) -> list[Object]:
+    """Every platform's label is avoided, so that a wrong profile or a mixed cluster cannot cost the head."""
+    labels = {profile.spot_label for profile in PROFILES.values()} | {_spot_label(k8s)}
+    return [_match(label, "NotIn") for label in sorted(labels)]
+
+
+def _match(label: str, operator: str) -> Object:
+    key, _, value = label.partition("=")
+    return {"key": key, "operator": operator, "values": [value]}
+
+
+def _required(matches: list[Object]) -> Object:
+    terms = [{"matchExpressions": matches}]
+    return {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+
+
+def _preferred(matches: list[Object]) -> Object:
+    term = {"weight": 100, "preference": {"matchExpressions": matches}}
+    return {"preferredDuringSchedulingIgnoredDuringExecution": [term]}
+
+
+def _toleration(key: str, effect: str = "NoSchedule") -> Object:
+    return {"key": key, "operator": "Exists", "effect": effect}
+
+
+def _lost_node_tolerations() -> list[Object]:
+    return [
+        _toleration(f"node.kubernetes.io/{state}", "NoExecute") | {"tolerationSeconds": _LOST_NODE_TOLERATION_S}
+        for state in ("not-ready", "unreachable")
+    ]

@@ -7,7 +7,7 @@ from mallam.config import RunConfig
 from mallam.pipeline import DATA_STAGES
 from mallam.runlog import EXIT_STATUS
 
-from .. import names
+from . import names
 
 _TRAINING_STAGES = ("train", "finetune")
 MOST_RESTARTS = 10
@@ -50,16 +50,16 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Setbacks:
+class Failures:
     """What has gone wrong since the run last got further."""
 
     place: object = None
     restarts: int = 0
     give_ups: int = 0
 
-    def after(self, outcome: Outcome, place: object) -> "Setbacks":
+    def after(self, outcome: Outcome, place: object) -> "Failures":
         """A `place` that differs from the last one clears the count."""
-        since = self if place == self.place else Setbacks(place)
+        since = self if place == self.place else Failures(place)
         if outcome is Outcome.AGAIN:
             return replace(since, restarts=since.restarts + 1)
         return replace(since, give_ups=since.give_ups + 1)

@@ -1,18 +1,17 @@
-"""One round of the doctor: look, choose one action, and take it or only say it."""
+"""Repairs nodes whose GPUs have gone, one step a round."""
 
 import json
+import shlex
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
-from mallam.console import say
+from mallam.console import say, warn
 from mallam.errors import RunError
 
-from .. import names
-from ..api import Api, ApiError, seconds
-from ..names import Object
-from .clouds import release_advice
-from .diagnosis import RECORD_ANNOTATION, Record, patients
-from .plan import Action, Step, next_action
+from . import names
+from .api import Api, ApiError, seconds
+from .diagnosis import REPAIR_ANNOTATION, Action, Repair, Step, next_action, node_health
+from .names import Object
 
 DEVICE_PLUGIN_LABELS = {
     ("name", "nvidia-device-plugin-ds"),
@@ -20,12 +19,13 @@ DEVICE_PLUGIN_LABELS = {
     ("app", "nvidia-device-plugin-daemonset"),
     ("k8s-app", "nvidia-gpu-device-plugin"),
 }
-_REMEDIES = {
+_STEPS = {
     Step.RESTART_PLUGIN: "restart its device plugin",
     Step.CORDON: "cordon it",
     Step.DRAIN: "drain it",
     Step.DELETE: "delete it",
 }
+_AKS_SPOT = ("kubernetes.azure.com/scalesetpriority", "spot")
 _TRY_LATER = {404, 409, 429}  # The pod is gone, was replaced, or a disruption budget says "not yet".
 
 
@@ -36,12 +36,13 @@ class Doctor:
     patience_s: float
     acts: bool
     _last_said: str = ""
+    _known_nodes: set[str] = field(default_factory=set)
 
     @property
     def pause_s(self) -> float:
         return min(self.patience_s / 4, 15)
 
-    def see_through(self) -> None:
+    def run_until_healthy(self) -> None:
         """Prints the plan or, when told to act, goes on until no node is sick."""
         while (action := self.round()) and self.acts:
             if action.step is Step.HOLD:
@@ -52,33 +53,51 @@ class Doctor:
         """Returns what was chosen, or None if all is well."""
         nodes = {node["metadata"]["name"]: node for node in self.api.find(self.api.path("nodes"))}
         pods = self.api.find(self.api.path("pods", namespace=""), labels=names.CLUSTER_LABEL)
-        found = patients(list(nodes.values()), pods, self.api.namespace, self.cluster)
+        found = node_health(list(nodes.values()), pods, self.api.namespace, self.cluster)
+        for health in found:
+            if health.passes_check and health.name not in self._known_nodes:
+                self._check_termination_handler(nodes[health.name])
+                self._known_nodes.add(health.name)
         action = next_action(found, time.time(), self.patience_s, self._recent_deletions())
         if action is None:
             self._say_once(f"None of the {len(found)} GPU nodes of {self.cluster} looks bad.")
         elif action.step in (Step.WAIT, Step.HOLD):
-            self._stand_by(action, nodes[action.patient.name])
+            self._report_wait(action, nodes[action.node.name])
         elif self.acts:
-            self._treat(action, nodes[action.patient.name])
+            self._take_step(action, nodes[action.node.name])
         else:
-            self._say_once(describe(action, nodes[action.patient.name]))
+            self._say_once(describe(action, nodes[action.node.name]))
         return action
 
-    def _stand_by(self, action: Action, node: Object) -> None:
+    def _check_termination_handler(self, node: Object) -> None:
+        name = node["metadata"]["name"]
+        if _AKS_SPOT in node["metadata"].get("labels", {}).items() and not any(
+            "termination-handler" in pod["metadata"]["name"] for pod in self._pods_on(name)
+        ):
+            message = (
+                f"{name} runs no termination handler, so AKS will evict it with no notice and training cannot save "
+                "first. Install one, as step 1 of docs/kubernetes.md shows."
+            )
+            if self.acts:
+                self._event("NoTerminationHandler", node, message)
+            else:
+                warn(message)
+
+    def _report_wait(self, action: Action, node: Object) -> None:
         verb = "Waiting on" if action.step is Step.WAIT else "Not repairing"
-        message = f"{verb} {action.patient.name}: {action.why}."
+        message = f"{verb} {action.node.name}: {action.why}."
         if self.acts and action.step is Step.HOLD and message != self._last_said:
             self._event(action.step, node, message)
         self._say_once(message)
 
-    def _treat(self, action: Action, node: Object) -> None:
-        name = action.patient.name
+    def _take_step(self, action: Action, node: Object) -> None:
+        name = action.node.name
         if action.step is Step.DELETE:
             self._delete_once_drained(action, node)
             return
-        # The note comes first, and only on the node as it was seen, so that two doctors cannot both act.
-        self._note(action, node)
-        done = {Step.CORDON: "Cordoned", Step.DRAIN: "Draining", Step.DISCHARGE: "Stopped treating"}
+        # The record comes first, and only on the node as it was seen, so that two doctors cannot both act.
+        self._record_step(action, node)
+        done = {Step.CORDON: "Cordoned", Step.DRAIN: "Draining", Step.END_REPAIR: "Ended the repair of"}
         if action.step is Step.RESTART_PLUGIN:
             found = self._restart_plugin(name)
             done[action.step] = "Restarted the device plugin of" if found else "Found no device plugin on"
@@ -86,14 +105,14 @@ class Doctor:
             self._evict_all(name)
         self._event(action.step, node, f"{done[action.step]} {name}: {action.why}.")
 
-    def _note(self, action: Action, node: Object) -> None:
-        record = Record(f"{self.api.namespace}/{self.cluster}", action.step, time.time(), action.patient.gpus)
-        text = None if action.step is Step.DISCHARGE else json.dumps(asdict(record))
+    def _record_step(self, action: Action, node: Object) -> None:
+        record = Repair(f"{self.api.namespace}/{self.cluster}", action.step, time.time(), action.node.gpus)
+        text = None if action.step is Step.END_REPAIR else json.dumps(asdict(record))
         metadata = {"resourceVersion": node["metadata"]["resourceVersion"]}
-        patch: Object = {"metadata": metadata | {"annotations": {RECORD_ANNOTATION: text}}}
+        patch: Object = {"metadata": metadata | {"annotations": {REPAIR_ANNOTATION: text}}}
         if action.step is Step.CORDON:
             patch["spec"] = {"unschedulable": True}
-        self.api.patch(self.api.path("nodes", action.patient.name), patch)
+        self.api.patch(self.api.path("nodes", action.node.name), patch)
 
     def _restart_plugin(self, node: str) -> bool:
         pods = self._pods_on(node)
@@ -103,7 +122,7 @@ class Doctor:
         return bool(plugins)
 
     def _delete_once_drained(self, action: Action, node: Object) -> None:
-        name = action.patient.name
+        name = action.node.name
         if left := self._evict_all(name):
             self._say_once(f"Waiting for pods to leave {name}: {', '.join(left)}.")
             return
@@ -140,10 +159,10 @@ class Doctor:
         events = self.api.find(self.api.path("events"), fields=ours)
         return sum(time.time() - seconds(event["lastTimestamp"]) < 3600 for event in events)
 
-    def _event(self, step: Step, node: Object, message: str) -> None:
+    def _event(self, reason: str, node: Object, message: str) -> None:
         about = {"kind": "Node", "name": node["metadata"]["name"], "uid": node["metadata"]["uid"]}
         component = names.name_of(self.cluster, names.DOCTOR)
-        self.api.event(component, about, step, message, warning=step is not Step.DISCHARGE)
+        self.api.event(component, about, reason, message, warning=reason is not Step.END_REPAIR)
         self._last_said = message
 
     def _say_once(self, message: str) -> None:
@@ -162,9 +181,37 @@ def holds_up_drain(pod: Object, now: float) -> bool:
 
 def describe(action: Action, node: Object) -> str:
     """The plan from this action on, for a doctor that was not told to act."""
-    start = f"{action.patient.name}: {action.why}."
-    if action.step is Step.DISCHARGE:
-        return f"{start} With --act the doctor would stop treating it."
-    first, *later = list(_REMEDIES.values())[list(_REMEDIES).index(action.step) :]
+    start = f"{action.node.name}: {action.why}."
+    if action.step is Step.END_REPAIR:
+        return f"{start} With --act the doctor would end its repair."
+    first, *later = list(_STEPS.values())[list(_STEPS).index(action.step) :]
     rest = f", then if it stays bad {', '.join(later)}" if later else ""
     return f"{start} With --act the doctor would {first}{rest}. {release_advice(node)} Nothing was changed."
+
+
+def release_advice(node: Object) -> str:
+    """Deleting a Node leaves its machine running and billed. This names the command that frees it."""
+    command = _release_command(node)
+    if command is None:
+        return "Its machine is still on: repair or release it yourself."
+    return f"Its machine may still be billed. Free it with: {shlex.join(command)}"
+
+
+def _release_command(node: Object) -> list[str] | None:
+    provider, _, address = node.get("spec", {}).get("providerID", "").partition("://")
+    parts = address.strip("/").split("/")
+    if provider == "azure":
+        return _azure(node)
+    if provider == "aws":
+        return ["aws", "ec2", "terminate-instances", f"--instance-ids={parts[-1]}"]
+    if provider == "gce" and len(parts) == 3:
+        project, zone, instance = parts
+        return ["gcloud", "compute", "instances", "delete", instance, f"--project={project}", f"--zone={zone}"]
+    return None
+
+
+def _azure(node: Object) -> list[str]:
+    # A node does not know the name of its AKS cluster, nor that cluster's resource group.
+    pool = node["metadata"].get("labels", {}).get("kubernetes.azure.com/agentpool", "POOL")
+    place = ["--resource-group=GROUP", "--cluster-name=CLUSTER", f"--nodepool-name={pool}"]
+    return ["az", "aks", "nodepool", "delete-machines", *place, f"--machine-names={node['metadata']['name']}"]

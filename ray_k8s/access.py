@@ -2,8 +2,8 @@
 
 from mallam.config.k8s import K8sConfig
 
-from .. import names
-from ..names import Object
+from . import names
+from .names import Object
 from .objects import labelled
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -28,7 +28,7 @@ def keeper_rights(k8s: K8sConfig) -> list[Object]:
     scaled = [names.name_of(k8s.name, role) for role in (names.WORKER, names.DATA_WORKER)]
     rules = [
         _rule("apps", "statefulsets/scale", "get patch", *scaled),
-        _rule("batch", "jobs", "list"),
+        _rule("batch", "jobs", "list patch"),
         _rule("", "pods", "list delete"),
         _rule("", "pods/status", "patch"),
         _rule("", "serviceaccounts", "get", names.worker_account(k8s.name)),

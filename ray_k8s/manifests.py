@@ -1,19 +1,22 @@
-"""Run files to a kustomize folder."""
+"""Renders run files as a kustomize folder."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mallam import pipeline
 from mallam.config import RunConfig, load_config
 from mallam.config.k8s import K8sConfig
 from mallam.config.load import user_values
+from mallam.console import human_bytes
 from mallam.errors import UserError
 from mallam.files import write_text
 
-from ..names import Object
-from . import access, jobs, kuberay, objects, pods
-from .runs import Run, portable
-from .secrets import secret_in_settings
-from .text import to_yaml
+from . import access, objects, pods
+from .names import Object
+from .run_files import Run, portable, secret_in_settings
+from .syntax import to_yaml
 
 _MARK = "# Written by `mallam k8s render`, which overwrites this file.\n"
 _USAGE = (
@@ -31,6 +34,7 @@ def render(
     configs = [load_config(file, settings) for file in files]
     runs = [portable(config, user_values(file, settings), file) for config, file in zip(configs, files, strict=True)]
     _check(files, configs, runs)
+    _check_volume_size(configs)
     _write(Path(out), _texts(manifests(configs[0].k8s, runs)))
     return {local: there for run in runs for local, there in run.paths.items()}
 
@@ -44,8 +48,8 @@ def manifests(k8s: K8sConfig, runs: Sequence[Run]) -> dict[str, list[Object]]:
     if k8s.doctor.enabled and k8s.workers.gpus:
         files["4-doctor.yaml"] = [*access.doctor_rights(k8s), objects.doctor(k8s)]
     for run in runs:
-        job = kuberay.ray_job(k8s, run) if k8s.kuberay else jobs.job(k8s, run)
-        files[f"5-run-{run.name}.yaml"] = [jobs.config_map(k8s, run), job]
+        job = objects.ray_job(k8s, run) if k8s.kuberay else objects.job(k8s, run)
+        files[f"5-run-{run.name}.yaml"] = [objects.config_map(k8s, run), job]
     return files
 
 
@@ -64,6 +68,22 @@ def _check(files: Sequence[Path], configs: Sequence[RunConfig], runs: Sequence[R
         if run.name in seen:
             raise UserError(f"{file} and {seen[run.name]} have the same run_dir on the volume. Give each its own.")
         seen[run.name] = file
+
+
+def _check_volume_size(configs: Sequence[RunConfig]) -> None:
+    """A claim cannot shrink, so its size is a setting and is only checked against the plan."""
+    storage = configs[0].k8s.storage
+    if not storage.create:
+        return
+    folders: dict[Path, int] = {}
+    for config in configs:
+        with contextlib.suppress(UserError):  # what the plan needs may be on the volume only
+            folders |= pipeline.folder("pretrain").disk_needed(config)
+    if (needed := sum(folders.values())) > storage.size:
+        raise UserError(
+            f"`mallam plan` counts {human_bytes(needed)} of disk, and k8s.storage.size is {human_bytes(storage.size)}. "
+            f"Set it to {math.ceil(1.25 * needed / 2**30)}GiB or more, or keep fewer checkpoints."
+        )
 
 
 def _first_difference(one: K8sConfig, other: K8sConfig) -> str | None:

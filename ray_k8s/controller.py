@@ -1,6 +1,6 @@
-"""The keeper sizes the workers to what the runs need, makes Ray's token, and clears pods off lost nodes.
+"""The keeper pod's control loop: it scales the workers, generates Ray's token, and replaces pods on lost nodes.
 
-It is a pod apart from the drivers, so that GPUs are released however a driver ends.
+It runs apart from the drivers, so that GPUs are released however a driver ends.
 """
 
 import base64
@@ -9,11 +9,12 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from .. import names
-from ..api import Api, seconds
-from ..names import Object
+from . import names
+from .api import Api, seconds
+from .names import Object
 
 _LOST_NODE = "DeletionByTaintManager"
+MOST_EVICTIONS = 5
 
 
 def demand(jobs: list[Object], pods: list[Object], role: str) -> list[int]:
@@ -49,14 +50,14 @@ def is_stranded(pod: Object, now: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Keeper:
+class Controller:
     api: Api
     cluster: str
     ranks_per_pod: int
     max_pods: int | None
     makes_token: bool
 
-    def tend(self) -> None:
+    def reconcile(self) -> None:
         if self.makes_token:
             self._make_token()
         ours = f"{names.CLUSTER_LABEL}={self.cluster}"
@@ -72,6 +73,8 @@ class Keeper:
         for pod in pods:
             if is_stranded(pod, time.time()):
                 self._clear(pod)
+        for job in jobs:
+            self._fail_if_always_evicted(job, pods)
 
     def _admit_workers(self) -> None:
         account = names.worker_account(self.cluster)
@@ -106,6 +109,20 @@ class Keeper:
         message = f"{name} is removed from the lost node {pod['spec']['nodeName']}, so that it is replaced."
         self._event({"kind": "Pod", "name": name, "uid": uid}, "ClearedFromLostNode", message)
 
+    def _fail_if_always_evicted(self, job: Object, pods: list[Object]) -> None:
+        """A Job cannot tell a drain from a node that is short of disk or memory, and would retry both for ever."""
+        name = job["metadata"]["name"]
+        own = [pod["status"] for pod in pods if _labels(pod).get(names.JOB_LABEL) == name]
+        evicted = [status for status in own if status.get("reason") == "Evicted"]
+        if len(evicted) >= MOST_EVICTIONS and "activeDeadlineSeconds" not in job["spec"]:
+            self.api.patch(self.api.path("jobs", name), {"spec": {"activeDeadlineSeconds": 1}})
+            message = (
+                f"{name} is ended, since the kubelet evicted its driver {len(evicted)} times. "
+                f"{evicted[-1].get('message', '')} Give the CPU nodes more disk or memory, or raise k8s.driver.disk."
+            )
+            about = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job["metadata"]["uid"]}
+            self._event(about, "AlwaysEvicted", message, warning=True)
+
     def _make_token(self) -> None:
         path = self.api.path("secrets", names.token_secret(self.cluster))
         secret = self.api.get(path)
@@ -114,8 +131,8 @@ class Keeper:
             unchanged = {"resourceVersion": secret["metadata"]["resourceVersion"]}
             self.api.patch(path, {"metadata": unchanged, "data": {names.TOKEN_KEY: token}})
 
-    def _event(self, about: Object, reason: str, message: str) -> None:
-        self.api.event(names.name_of(self.cluster, names.KEEPER), about, reason, message)
+    def _event(self, about: Object, reason: str, message: str, warning: bool = False) -> None:
+        self.api.event(names.name_of(self.cluster, names.KEEPER), about, reason, message, warning)
 
 
 def _labels(obj: Object) -> dict[str, str]:

@@ -1,1 +1,0 @@
-"""Repair of nodes whose GPUs have gone."""
