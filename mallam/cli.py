@@ -17,7 +17,7 @@ COMMANDS = {
     "scrape": ("scraping.commands:scrape", "Turn sites, datasets and files into documents."),
     "clean": (
         "dedup.cleaning.commands:clean",
-        "Mend text, name its language and drop what is not worth keeping.",
+        "Repair and redact text, detect its language, and drop junk.",
     ),
     "dedup": ("dedup.duplicates.commands:dedup", "Remove exact and near duplicates."),
     "tokenizer": ("tokenizer.training.commands:tokenizer", "Train a BPE tokenizer."),
@@ -49,6 +49,8 @@ def _help() -> str:
 def _dispatch(name: str, arguments: Sequence[str]) -> None:
     import typer
 
+    from .options import StrictCommand
+
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {nearest_hint(name, COMMANDS)}")
     module, _, attribute = COMMANDS[name][0].partition(":")
@@ -58,6 +60,8 @@ def _dispatch(name: str, arguments: Sequence[str]) -> None:
     else:
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
         app.command(name)(target)
+    for command in app.registered_commands:
+        command.cls = StrictCommand
     typer.main.get_command(app).main(list(arguments), prog_name=f"mallam {name}")
 
 

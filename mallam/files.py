@@ -5,6 +5,7 @@ import errno
 import glob
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -27,8 +28,15 @@ class FileEntry:
     """XXH3-128 of the content, in hexadecimal."""
 
 
+def is_url(path: str | Path) -> bool:
+    """Also after `Path` has made s3:/bucket of s3://bucket."""
+    return re.match(r"[A-Za-z][\w+.-]+:/", str(path)) is not None
+
+
 def expand_home(path: str | Path) -> Path:
-    """Unlike `Path.expanduser`, it leaves a name such as ~old.csv alone."""
+    """A local path as the user typed it. Unlike `Path.expanduser`, it leaves a name such as ~old.csv alone."""
+    if is_url(path):
+        raise UserError(f"{path} is a URL, and a local path is needed here.")
     return Path(os.path.expanduser(path))
 
 
@@ -131,7 +139,7 @@ def storage_problem(error: OSError) -> str | None:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in text:
         return f"No room is left for {place}. Free some space and run the same command: finished work is kept."
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) and error.filename:
-        return f"Cannot use {place}: {error.strerror}. Mend its permissions and run the same command."
+        return f"Cannot use {place}: {error.strerror}. Fix its permissions and run the same command."
     if error.errno in (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG) and error.filename:
         return f"Cannot use {place}: {error.strerror}. Choose another path, or move what is in the way."
     return None

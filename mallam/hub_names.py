@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from .errors import UserError
-from .files import expand_home
+from .files import expand_home, is_url
 
 HUB_PREFIX = "hf://"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -27,7 +27,7 @@ def folder_or_hub_name(name: str | Path, base: Path | None = None) -> Path | str
             return name.removeprefix(HUB_PREFIX)
         if HUB_NAME.fullmatch(name) and not _could_be_local(name, base):
             return str(name)
-    if re.match(r"[A-Za-z][\w+.-]+:/", str(name)):
+    if is_url(name):
         raise UserError(f"{name} is a URL. Give a local path, or a Hub name as {HUB_PREFIX}owner/name.")
     return (base / expand_home(name)).resolve()
 

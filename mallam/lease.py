@@ -33,8 +33,8 @@ class Fence:
     attempt: int
 
     def check(self) -> None:
-        # Opening, unlike listing, makes a shared volume ask its server.
-        if _read(_claim(self.folder, self.attempt + 1)) is not None:
+        # NFS remembers a file's absence for up to 60 s, until its folder is listed. SMB caches listings instead.
+        if latest_attempt(self.folder) > self.attempt or _read(_claim(self.folder, self.attempt + 1)) is not None:
             raise LeaseLost(f"A newer attempt took over {self.folder}, so attempt {self.attempt} stops here.")
 
 
@@ -106,10 +106,10 @@ class Lease:
     def __enter__(self) -> Self:
         (self.folder / ".lease").mkdir(parents=True, exist_ok=True)
         previous = latest_attempt(self.folder)
-        self._outwait(previous)
+        self._wait_for_expiry(previous)
         while not self._take(previous + 1):
             previous += 1
-            self._outwait(previous)
+            self._wait_for_expiry(previous)
         while self.attempt <= self._floor:
             self.advance()
         threading.Thread(target=self._keep_alive, name="lease", daemon=True).start()
@@ -135,7 +135,7 @@ class Lease:
         self._beat()
         return True
 
-    def _outwait(self, attempt: int) -> None:
+    def _wait_for_expiry(self, attempt: int) -> None:
         path = _claim(self.folder, attempt)
         first = record = _read(path)
         started, told = time.monotonic(), False

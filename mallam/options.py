@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 import typer
+import typer.core
 
 from .errors import UserError
+from .files import is_url
 
 if TYPE_CHECKING:
     from .config import RunConfig
@@ -27,6 +29,27 @@ SkipBadRowsOption = Annotated[
     bool, typer.Option("--skip-bad-rows", help="Count rows that cannot be read, instead of stopping.")
 ]
 WorkersOption = Annotated[int | None, typer.Option(min=1, help="Cores to use; by default all.")]
+
+
+class StrictCommand(typer.core.TyperCommand):
+    """Refuses what Typer would take in silence: an option given twice, and a URL in place of a path."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        types = get_type_hints(self.callback)
+        for parameter in given:
+            flag, value = parameter.opts[0], values.get(parameter.name or "")
+            if isinstance(value, str) and given.count(parameter) > 1:
+                hint = " To combine run files, use `extends:`." * (flag == "--config")
+                raise UserError(f"{flag} is given more than once, and takes one value.{hint}")
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(each, str) and is_url(each) and _holds_paths(types.get(parameter.name or "")):
+                    raise UserError(f"{flag}: {each} is a URL, and a local path is needed here.")
+        return super().parse_args(ctx, args)
+
+
+def _holds_paths(annotation: Any) -> bool:
+    return annotation is Path or any(map(_holds_paths, get_args(annotation)))
 
 
 def run_config(path: Path | None, overrides: list[str] | None) -> "RunConfig":

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from ..errors import nearest_hint
-from ..files import expand_home
+from ..files import expand_home, is_url
 
 
 class Written(str):
@@ -48,6 +48,8 @@ def resolve_path(value: Any) -> Any:
     """Absolute: relative to the YAML file in which it stands, or else to the working folder."""
     if not isinstance(value, str | Path):
         raise ValueError("it should be a path; put quotes around one that looks like a number")
+    if is_url(value):
+        raise ValueError("it should be a local path, not a URL")
     folder = getattr(value, "folder", None) or Path.cwd()
     return (folder / expand_home(str(value))).resolve()
 

@@ -50,3 +50,12 @@ def test_advancing_fences_the_last_attempt_s_workers(tmp_path):
         new.check()
         with pytest.raises(LeaseLost):
             old.check()
+
+
+def test_an_old_attempt_is_stopped_while_nfs_still_remembers_that_the_new_claim_was_absent(tmp_path, monkeypatch):
+    with Lease(tmp_path) as old:
+        old.check()
+        (tmp_path / ".lease/2").write_text("{}")
+        monkeypatch.setattr("mallam.lease._read", lambda path: None)
+        with pytest.raises(LeaseLost):
+            old.check()

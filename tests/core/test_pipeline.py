@@ -107,12 +107,34 @@ def test_from_shards_to_a_model_and_a_second_model_on_the_same_shards(copy, cli,
         ("train.stpes=1", "unknown key 'train.stpes'. Did you mean 'steps'?"),
         ("sources.more=missing.jsonl", "missing.jsonl does not exist"),
         ("train.mix.nwes=1", "Did you mean 'news'?"),
+        ("run_dir=s3://bucket/x", "run_dir is 's3://bucket/x': it should be a local path"),
+        ("data_dir=gs://bucket/x", "it should be a local path"),
+        ("train.shard_cache=azure://bucket/x", "it should be a local path"),
+        ("eval.tasks=https://example.my/task.jsonl", "it should be a local path"),
     ],
 )
 def test_a_mistake_stops_the_run_before_any_work(tmp_path, cli, override, message):
     error = cli("run", "-c", write_run(tmp_path), "--set", override, status=2).stderr
     assert message in error and len(error.splitlines()) == 1
     assert not (tmp_path / "documents").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run -c run.yaml --config other.yaml", "--config is given more than once"),
+        ("dedup news.jsonl -o a.jsonl -o b.jsonl", "--out is given more than once"),
+        ("k8s doctor -c run.yaml -c run.yaml", "--config is given more than once"),
+        ("dedup news.jsonl --out s3://bucket/x", "is a URL"),
+        ("report -c run.yaml --out s3://bucket/x.html", "is a URL"),
+        ("k8s render -c run.yaml --out gs://bucket/x", "is a URL"),
+        ("init s3://bucket/x --data news.jsonl", "is a URL"),
+    ],
+)
+def test_a_repeated_option_or_a_url_for_a_path_is_refused(tmp_path, cli, monkeypatch, arguments, message):
+    monkeypatch.chdir(write_run(tmp_path).parent)
+    assert message in cli(*arguments.split(), status=2).stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["blog.jsonl", "news.jsonl", "run.yaml"]
 
 
 def test_a_broken_line_is_named(tmp_path, cli):
