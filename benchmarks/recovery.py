@@ -19,7 +19,7 @@ from mallam import runlog
 from mallam.config import RunConfig
 from mallam.config.train import CheckpointConfig
 from mallam.pretrain.drill.cluster import LoopbackCluster, loopback_cluster
-from mallam.pretrain.drill.subject import OUTPUT, Subject, marker
+from mallam.pretrain.drill.faults import OUTPUT, FaultyRun, marker
 from mallam.pretrain.engine.architecture import Shape, model_config
 from mallam.shards import write_shards
 
@@ -54,7 +54,7 @@ def _after(times: list[float], struck: Path) -> float:
 
 
 def _ours(config: RunConfig, cluster: LoopbackCluster) -> dict[str, float]:
-    if Subject(config, OUR_PLAN, cluster).run():
+    if FaultyRun(config, OUR_PLAN, cluster).run():
         raise RuntimeError((config.run_dir / OUTPUT).read_text())
     rows, events = runlog.read_metrics(config.run_dir), runlog.read_events(config.run_dir)
     # Each attempt's first step: rank 0 may log the step before a fault just after the fault's marker.
@@ -77,7 +77,8 @@ def _stock(model: dict[str, object], folder: Path, cluster: LoopbackCluster) -> 
         deadline = time.monotonic() + _DEADLINE_S
         while not (folder / "replace").exists() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
-        cluster.replace_by_killing()
+        cluster.kill_node()
+        cluster.add_node()
         if process.wait(max(1, deadline - time.monotonic())):
             raise RuntimeError((folder / OUTPUT).read_text()[-6000:])
     finally:

@@ -158,7 +158,7 @@ def _measure(setup: Setup, scratch: Path) -> None:
     from mallam.pretrain.engine.estimates import Job, estimate_memory
     from mallam.pretrain.engine.recipe import choose_recipe
     from mallam.pretrain.engine.tuning import choose_tuning
-    from mallam.pretrain.worker.team import Team
+    from mallam.pretrain.group import HostGroup
 
     device = group.start_process_group()
     batch, steps = setup.rows * setup.workers, setup.warm_steps + setup.timed_steps
@@ -175,7 +175,8 @@ def _measure(setup: Setup, scratch: Path) -> None:
     if dist.get_rank() == 0:
         result = Result(rate, peak, estimate_memory(job, tuning).total, tuning.precision, mfu)
         (scratch / "result.json").write_text(json.dumps(asdict(result)))
-    Team().leave()
+    HostGroup().close()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -3,10 +3,24 @@
 `python -m mallam.cuda` prints each GPU's bytes of memory, or exits with status 1 and CUDA's own error.
 """
 
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from .errors import UserError
+
+
+def count_gpus() -> int:
+    """Counts the GPUs that are assigned to this process, or else present, whether or not they work."""
+    if (assigned := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name not in ("", "-1", "NoDevFiles") for name in assigned.split(","))
+    listing = ""
+    if shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=120, check=False).stdout
+    # After a driver upgrade with no reboot, nvidia-smi lists nothing.
+    return sum(line.startswith("GPU ") for line in listing.splitlines()) or len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
 def require_cuda(index: int | None = None) -> list[int]:

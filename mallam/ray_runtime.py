@@ -1,14 +1,21 @@
-"""Reaching Ray: the user's cluster, or an embedded one that talks to loopback only."""
+"""Connects to Ray, the user's cluster or an embedded one that talks to loopback only, and watches its nodes.
+
+Apart from the drill's cluster, this is the only file that uses Ray's private names.
+"""
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import shutil
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +24,8 @@ from .errors import RunError, UserError
 
 T = TypeVar("T")
 _STARTS = 3
+_REFRESH_S = 0.25
+_PROBE_S = 10.0
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
 """For every Ray process, on any cluster."""
@@ -120,6 +129,7 @@ def connected(address: str | None = None, **embedded: Any) -> Iterator[bool]:
     """
     address = cluster_address(address)
     os.environ.update(QUIET)
+    os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # failures are reported once, in our words
     if address is None:
         os.environ.update({name: os.environ.get(name, value) for name, value in ONE_MACHINE.items()})
         # Some of Ray's ports bind every interface even so, and they run any code that they are sent.
@@ -143,3 +153,100 @@ def connected(address: str | None = None, **embedded: Any) -> Iterator[bool]:
             _join(ray, address, options)
         stack.callback(ray.shutdown)
         yield True
+
+
+@dataclass(frozen=True)
+class ClusterNode:
+    address: str
+    total: Mapping[str, float]
+    free: Mapping[str, float]
+    draining: bool
+
+
+class ClusterView:
+    """The live nodes of the connected cluster. A thread refreshes it, since Ray's calls hang while its head is away."""
+
+    def __init__(self, head_patience_s: float) -> None:
+        self.nodes: dict[str, ClusterNode] = {}
+        self._patience_s = head_patience_s
+        self._probes: dict[str, list[tuple[float, Any]]] = {}
+        self._closed = threading.Event()
+        self._refresh()
+        self._thread = threading.Thread(target=self._keep_refreshing, name="cluster-view", daemon=True)
+        self._thread.start()
+
+    @property
+    def head_is_lost(self) -> bool:
+        return time.monotonic() - self._refreshed > self._patience_s
+
+    def head_answers(self) -> bool:
+        """Waits for a refresh that began after this call, or until the head counts as lost."""
+        asked = time.monotonic()
+        while self._refreshed < asked and not self.head_is_lost:
+            time.sleep(0.02)
+        return not self.head_is_lost
+
+    def usable_nodes(self) -> dict[str, ClusterNode]:
+        return {name: node for name, node in self.nodes.items() if not node.draining and name not in self._probes}
+
+    def suspect(self, node_id: str) -> None:
+        """Counts a node as unusable until it answers a probe. Ray believes in a silent node for up to a minute."""
+        self._probes.setdefault(node_id, [])
+
+    def close(self) -> None:
+        """Ends the thread: Ray ends the whole process if a thread calls it while it shuts down."""
+        self._closed.set()
+        self._thread.join(timeout=2)
+        self._refreshed = -math.inf if self.head_is_lost else math.inf
+
+    def _keep_refreshing(self) -> None:
+        import ray
+
+        while not self._closed.wait(_REFRESH_S):
+            with contextlib.suppress(Exception):  # the view's age tells of a head that is away
+                try:
+                    self._refresh()
+                    self._probe()
+                except ray.exceptions.AuthenticationError:  # another head answers, so ours will not be back
+                    self._refreshed = -math.inf
+
+    def _refresh(self) -> None:
+        # No public call gives a node's draining, and `ray.nodes` ends the process when another head answers.
+        from ray._private.worker import global_worker
+
+        began, head = time.monotonic(), global_worker.gcs_client
+        usage, draining = head.get_all_resource_usage().resource_usage_data.batch, head.get_draining_nodes()
+        free = {node.node_id.hex(): dict(node.resources_available) for node in usage}
+        alive = {node.node_id.hex(): node for node in head.get_all_node_info().values() if node.state == node.ALIVE}
+        self.nodes = {
+            name: ClusterNode(
+                node.node_manager_address, dict(node.resources_total), free.get(name, {}), name in draining
+            )
+            for name, node in alive.items()
+        }
+        self._refreshed = began
+
+    def _probe(self) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        for name, probes in self._probes.copy().items():
+            if name not in self.nodes or any(_has_succeeded(probe) for _, probe in probes):
+                del self._probes[name]
+            elif not probes or time.monotonic() - probes[-1][0] > _PROBE_S:
+                there = NodeAffinitySchedulingStrategy(name, soft=False)
+                probes.append((time.monotonic(), ray.remote(num_cpus=0, scheduling_strategy=there)(_answer).remote()))
+
+
+def _answer() -> None:
+    """The task that probes a node."""
+
+
+def _has_succeeded(task: Any) -> bool:
+    import ray
+
+    try:
+        ray.get(task, timeout=0)
+    except ray.exceptions.RayError:
+        return False
+    return True

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .api import train
     from .evaluation.stage import evaluate
     from .outcomes import Paused
     from .release.inference import generate
     from .release.stage import export
+    from .stage import train
 
 __all__ = ["Paused", "evaluate", "export", "generate", "train"]
 __getattr__ = exports(
     __name__,
     {
         "Paused": ".outcomes",
-        "train": ".api",
+        "train": ".stage",
         "disk_needed": ".plan.estimate",
         "evaluate": ".evaluation.stage",
         "export": ".release.stage",

@@ -10,6 +10,8 @@ from mallam.console import say
 from mallam.errors import UserError
 from mallam.options import ConfigOption, SetOption, run_config
 
+from . import stage
+
 
 def train(
     config: ConfigOption = None,
@@ -26,11 +28,9 @@ def train(
     ] = None,
 ) -> None:
     """Train the model. The same command resumes."""
-    from . import api
-
     settings = run_config(config, overrides)
     steps = None if profile is None else _step_range(profile, settings.train.steps)
-    api.train(settings, rollback_to, origin, steps)
+    stage.train(settings, rollback_to, origin, steps)
 
 
 def _step_range(text: str, steps: int) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def stop(
     from mallam.files import write_text
     from mallam.lease import seems_held
 
-    from .launch.overseer import stop_file
+    from .launch.monitor import stop_file
 
     base = run_config(config, overrides).run_dir
     live = [run_dir for run_dir in (base, base / "finetune") if seems_held(runlog.folder(run_dir))]

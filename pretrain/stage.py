@@ -1,46 +1,66 @@
 """The train stage: shards in, checkpoints out."""
 
+import os
 from functools import partial
-from typing import TYPE_CHECKING
 
+from mallam import runlog
 from mallam.config import RunConfig
 from mallam.console import say
 from mallam.errors import UserError
+from mallam.lease import Lease
+from mallam.pipeline import run_stage
 from mallam.shards import read_catalog
 from mallam.shards.mixing import check_mix
 
-from .checkpoints import Checkpoint, Damaged, list_checkpoints
+from .checkpoints import (
+    Checkpoint,
+    Damaged,
+    find_origin,
+    fork,
+    is_forked_from,
+    is_rolling_back,
+    list_checkpoints,
+    roll_back_to,
+)
 from .engine import check_init_from, model_config
-from .recovery.changes import refuse_another_model
+from .launch import launcher
+from .launch.rank import Task
+from .resume import Resume
 
-if TYPE_CHECKING:
-    from mallam.lease import Lease
 
-    from .launch.messages import Task
+def train(
+    config: RunConfig,
+    rollback_to: int | None = None,
+    origin: str | None = None,
+    profile: tuple[int, int] | None = None,
+) -> None:
+    """Trains to `train.steps`, from wherever the run stands. Raises `Paused` if it is asked to end earlier."""
+    run_stage("train", config, rollback_to=rollback_to, origin=origin, profile=profile)  # `check`, then `run`, below
 
 
 def check(config: RunConfig) -> None:
     if config.sources and not config.train.shards:
         check_mix(config.train.mix, config.sources)
-    if (newest := _newest(config)) is None:
+    if (newest := _newest(config)) is None or config.model.init_from:
         return
     catalog = None if config.train.shards else read_catalog(config.data_dir / "shards")
-    saved = newest.manifest
+    saved, resume = newest.manifest, Resume(config, newest)
     size = catalog.vocabulary.size if catalog else saved["model_config"]["vocab_size"]
     tokenizer, context = (
         (catalog.vocabulary.digest, catalog.context) if catalog else (saved["tokenizer"], saved["context"])
     )
-    if config.model.init_from is None:
-        refuse_another_model(saved, model_config(config.model, size, context), tokenizer, context)
+    resume.refuse_another_model(model_config(resume.kept_config().model, size, context), tokenizer, context)
 
 
 def why_outdated(config: RunConfig) -> str | None:
     newest = _newest(config)
     if newest is None:
         return "there is no checkpoint yet"
-    if newest.step < config.train.steps:
-        return f"saved at step {newest.step:,} of {config.train.steps:,}"
-    return None if newest.seems_whole else f"the checkpoint {newest.name} lacks some of its bytes"
+    if newest.step < (steps := Resume(config, newest).kept_config().train.steps):
+        return f"saved at step {newest.step:,} of {steps:,}"
+    if not newest.seems_whole:
+        return f"the checkpoint {newest.name} lacks some of its bytes"
+    return _changes_after_the_end(config, newest)
 
 
 def run(
@@ -49,46 +69,58 @@ def run(
     origin: str | None = None,
     profile: tuple[int, int] | None = None,
 ) -> None:
-    """Train to `train.steps`, from wherever the run stands. Raises `Paused` if it is asked to end earlier."""
-    from .launch.messages import Task
-
-    newest = _newest(config)
-    if profile and newest and profile[1] <= newest.step and rollback_to is None:
-        raise UserError(f"--profile: the run is already past those steps, at step {newest.step}. Name later ones.")
+    if rollback_to is None and (newest := _newest(config)):
+        if profile and profile[1] <= newest.step:
+            raise UserError(f"--profile: the run is already past those steps, at step {newest.step}. Name later ones.")
+        if changes := _changes_after_the_end(config, newest):
+            raise UserError(
+                f"The run finished at step {newest.step:,}, so no step is left for this change: {changes}. Set it "
+                "back, raise train.steps, train in another run_dir, or start again with `mallam train --rollback-to 0`."
+            )
     if rollback_to is not None or origin or why_outdated(config):
         launch(Task(config, profile), rollback_to, origin)
 
 
-def launch(task: "Task", rollback_to: int | None = None, origin: str | None = None) -> None:
-    from .launch import driver, external
+def launch(task: Task, rollback_to: int | None = None, origin: str | None = None) -> None:
+    if not is_a_rank():
+        launcher.launch(task, partial(_prepare, task.config, rollback_to, origin))
+        return
+    from .launch.external import train_as_rank
 
-    as_rank = external.is_a_rank()
-    prepare = partial(_prepare, task.config, None if as_rank and external.is_a_restart() else rollback_to, origin)
-    (external.train_as_rank if as_rank else driver.drive)(task, prepare)
+    restarted = any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    train_as_rank(task, partial(_prepare, task.config, None if restarted else rollback_to, origin))
 
 
-def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lease: "Lease") -> None:
-    """What is done once, under the lease and before any worker starts."""
-    from mallam.runlog import read_events
+def is_a_rank() -> bool:
+    """Whether torchrun or Slurm started this process as one of a group. One task under srun runs the launcher."""
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys() or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lease: Lease) -> None:
+    """Checks the inputs and applies `--from` or `--rollback-to`: once, under the lease, before any rank trains."""
     from mallam.shards import claim_shards, data_order, run_shards
-
-    from .checkpoints import find_origin, fork, is_forked_from, is_rolling_back, roll_back_to
 
     shards = run_shards(config)
     data_order(shards, config.train)  # for its errors
     check_init_from(config.model, config.data_dir / "tokenizer")
-    model = model_config(config.model, shards.vocabulary.size, shards.context)
+    model_config(config.model, shards.vocabulary.size, shards.context)  # likewise
     if origin and rollback_to is not None:
         raise UserError("Give --from or --rollback-to, not both.")
     if origin and not is_forked_from(config.run_dir, origin):
-        source = find_origin(origin)
-        refuse_another_model(source.manifest, model, shards.vocabulary.digest, shards.context)
+        resume = Resume(config, source := find_origin(origin))
+        model = model_config(resume.kept_config().model, shards.vocabulary.size, shards.context)
+        resume.refuse_another_model(model, shards.vocabulary.digest, shards.context)
         fork(config, lease.fence, origin, source)
-    if rollback_to is not None and is_rolling_back(read_events(config.run_dir), rollback_to):
+    if rollback_to is not None and is_rolling_back(runlog.read_events(config.run_dir), rollback_to):
         say(f"The rollback to step {rollback_to:,} was made before an interruption, so it is not made again.")
     elif rollback_to is not None:
         roll_back_to(config, lease.fence, rollback_to)
     claim_shards(shards, config.run_dir)
+
+
+def _changes_after_the_end(config: RunConfig, newest: Checkpoint) -> str | None:
+    resume = Resume(config, newest)
+    return "; ".join(resume.recipe_changes()) or None if newest.step >= resume.kept_config().train.steps else None
 
 
 def _newest(config: RunConfig) -> Checkpoint | None:

@@ -346,7 +346,7 @@ class TrainConfig(RecipeConfig, MixConfig):
     """Sequences a step, whatever the number of workers."""
     workers: Workers = Field(default_factory=Workers)
     launcher: Literal["ray", "local"] = "ray"
-    """Ray Train, or plain processes on this machine. Under torchrun or srun, they are the launcher."""
+    """Ray actors, or plain processes on this machine. Under torchrun or srun, they are the launcher."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs if the first workers have some. `gpu` waits for them."""
     heldout_every: NonNegativeInt | None = None

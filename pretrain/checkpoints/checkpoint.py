@@ -20,7 +20,7 @@ from mallam.files import digest_of, write_json
 from mallam.manifest import Format
 from mallam.retry import retry
 
-from ..recovery.rollbacks import Rollback
+from ..recovery.spikes import Rollback
 
 FORMAT = Format("checkpoint", 1)
 _ATTEMPT_FORMAT = Format("attempt", 1)

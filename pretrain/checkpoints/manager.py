@@ -16,7 +16,7 @@ from mallam.retry import wait_until
 
 from ..outcomes import GaveUp
 from ..recovery import spikes
-from ..recovery.rollbacks import Rollback
+from ..recovery.spikes import Rollback
 from .checkpoint import (
     MANIFEST,
     Checkpoint,

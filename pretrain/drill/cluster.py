@@ -33,10 +33,10 @@ class LoopbackCluster:
         self._cluster = ray_runtime.started(Cluster, initialize_head=True, head_node_args=head)
         self._nodes: list[Any] = []
         self.address: str = self._cluster.address
-        self.mend()
+        self.reset()
 
-    def mend(self) -> None:
-        """Back to its first size, with no drained node."""
+    def reset(self) -> None:
+        """Goes back to its first size, with no drained node."""
         for node in self._cluster.worker_nodes - set(self._nodes):
             self._cluster.remove_node(node, allow_graceful=True)
         while len(self._nodes) < self._size:
@@ -46,7 +46,7 @@ class LoopbackCluster:
         self._nodes.append(ray_runtime.started(self._cluster.add_node, num_cpus=1, wait=False, **_NODE))
 
     def kill_node(self) -> None:
-        """With no word to the head."""
+        """Kills a node with no word to the head."""
         self._cluster.remove_node(self._nodes.pop(), allow_graceful=False)
 
     def drain_node(self) -> None:
@@ -55,14 +55,6 @@ class LoopbackCluster:
 
         reason, deadline_ms = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, int(time.time() + _NOTICE_S) * 1000
         GcsClient(address=self.address).drain_node(self._nodes.pop().node_id, reason, "drill", deadline_ms)
-
-    def replace_by_draining(self) -> None:
-        self.drain_node()
-        self.add_node()
-
-    def replace_by_killing(self) -> None:
-        self.kill_node()
-        self.add_node()
 
     def kill_head(self) -> None:
         self._cluster.head_node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)

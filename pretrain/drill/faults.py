@@ -1,93 +1,161 @@
-"""Faults, caused from inside the drill's own ranks. The train loop knows nothing of them.
+"""Trains a run through a plan of faults. The train loop knows nothing of them.
 
-A run's `faults.json` lists [name, step] pairs. Each strikes once, and leaves its time in a marker file.
+A run's `faults.json` lists [name, step] pairs. Each strikes once, and leaves its time in a marker file. The last rank
+causes it, or waits while `FaultyRun` sees the marker and acts on the launcher or the cluster.
 """
 
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mallam.files import read_json, write_text
-from mallam.shards import Batch, Shards, run_shards
+from mallam.config import RunConfig, load_config
+from mallam.config.load import SAVED_CONFIG, save_config
+from mallam.errors import RunError, UserError
+from mallam.files import read_json, write_json, write_text
 
 from ..checkpoints import find_checkpoint, rank_file
-from ..engine import Engine
-from ..launch.messages import Ending, Job
-from ..launch.seat import SEAT_PID
-from ..launch.vitals import Vitals
-from ..worker.main import attempt, build_engine
-from ..worker.session import Session
-from .subject import PLAN, marker
+from ..launch.launcher import launch
+from ..launch.rank import NODE_PID, Job, RankState, Task
+from ..outcomes import Outcome
+from .cluster import LoopbackCluster
 
+if TYPE_CHECKING:
+    from ..loop import Trainer
+
+PLAN, OUTPUT = "faults.json", "output.log"
+_ENTRY = "mallam.pretrain.drill.faults:run_rank"
+_DEADLINE_S = 3600.0  # workers may have to come up first; a run that is stuck ends itself sooner
+_LEAVING_S = 120.0
 _POISONED_RATE = 1.0
+_SIGNALS = {"kill": signal.SIGKILL, "corrupt": signal.SIGKILL, "freeze": signal.SIGSTOP, "notice": signal.SIGTERM}
+_NODE_FAULTS = {
+    "drain": (LoopbackCluster.drain_node, LoopbackCluster.add_node),
+    "replace": (LoopbackCluster.kill_node, LoopbackCluster.add_node),
+    "shrink": (LoopbackCluster.kill_node,),
+    "grow": (LoopbackCluster.add_node,),
+}
 
 
-def work(job: Job, vitals: Vitals) -> Ending:
-    shards = run_shards(job.task.config)
-    return attempt(_Victim(job, vitals, shards, build_engine(job, shards)))
+def marker(run_dir: Path, name: str) -> Path:
+    return run_dir / "struck" / name
 
 
-class _Victim(Session):
-    def __init__(self, job: Job, vitals: Vitals, shards: Shards, engine: Engine) -> None:
-        super().__init__(job, vitals, shards, engine)
-        run_dir = self.config.run_dir
-        plan = [(name, step) for name, step in read_json(run_dir / PLAN) if not marker(run_dir, name).exists()]
-        self._plan = self._team.from_leader(lambda: plan)
+def train_here(config: RunConfig, plan: Sequence[tuple[str, int]]) -> None:
+    write_json(config.run_dir / PLAN, plan)
+    launch(Task(config, entry=_ENTRY), prepare=lambda lease: None)
 
-    def next_batch(self, step: int) -> Batch:
-        for name in (name for name, at in self._plan if at == step):
-            self.saver.wait()  # so that the steps replayed do not depend on the disk's speed
-            if name == "poison":
-                self._poison()
-            if self._team.rank == self._team.size - 1:
-                self._strike(name)
-        return super().next_batch(step)
+
+class FaultyRun:
+    """A real launcher in a process of its own, and the faults that come from outside its ranks."""
+
+    def __init__(self, config: RunConfig, plan: Sequence[tuple[str, int]], cluster: LoopbackCluster | None) -> None:
+        self._config, self._plan, self._cluster = config, plan, cluster
+
+    def run(self) -> int:
+        """Trains to the end through the faults, and returns the exit status."""
+        write_json(self._config.run_dir / PLAN, self._plan)
+        self._start()
+        pending, deadline = [name for name, _ in self._plan], time.monotonic() + _DEADLINE_S
+        try:
+            while self._launcher.poll() is None and time.monotonic() < deadline:
+                if pending and marker(self._config.run_dir, pending[0]).exists():
+                    self._strike(pending.pop(0))
+                time.sleep(0.02)
+        finally:
+            self._launcher.kill()
+        return self._launcher.wait()
+
+    def _start(self) -> None:
+        config = self._config
+        if self._cluster:
+            config = config.model_copy(update={"ray": config.ray.model_copy(update={"address": self._cluster.address})})
+        save_config(config)
+        with (config.run_dir / OUTPUT).open("ab") as output:
+            command = [sys.executable, "-P", "-m", __name__, str(config.run_dir / SAVED_CONFIG)]
+            self._launcher = subprocess.Popen(command, stdout=output, stderr=output)
 
     def _strike(self, name: str) -> None:
-        if name == "torn-save":
-            self._die_in_next_save()
-            return
-        if name == "corrupt":
-            flip_a_bit(max(find_checkpoint(self.config.run_dir).path.glob("*.safetensors")))
-        self._mark(name)
-        signals = {
-            "kill": signal.SIGKILL,
-            "corrupt": signal.SIGKILL,
-            "freeze": signal.SIGSTOP,
-            "notice": signal.SIGTERM,
-        }
-        if name == "worker":
-            os.kill(int(os.environ[SEAT_PID]), signal.SIGKILL)
-        if name in signals:
-            os.kill(os.getpid(), signals[name])
-        with self._vitals.during("waiting for the drill"):  # which sees the marker, and acts from outside
-            while name not in (*signals, "poison") and not self._vitals.noticed:
-                time.sleep(0.02)
+        if name == "driver":
+            self._launcher.kill()
+            self._launcher.wait()
+            self._start()
+        elif self._cluster and name == "head":
+            self._cluster.kill_head()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(_LEAVING_S)
+            if self._launcher.poll():  # it must fail visibly, not hang
+                self._cluster.restart()
+                self._start()
+        elif self._cluster and name in _NODE_FAULTS:
+            for act in _NODE_FAULTS[name]:
+                act(self._cluster)
 
-    def _mark(self, name: str) -> None:
-        write_text(marker(self.config.run_dir, name), str(time.time()))
 
-    def _die_in_next_save(self) -> None:
-        write = rank_file.write
+def run_rank(job: Job, rank: RankState) -> Outcome:
+    """`loop.run_rank`, with the faults of the run's plan."""
+    from ..loop import Trainer, train
 
-        def write_half(path: Path, *arguments: Any) -> None:
-            os.truncate(path, write(path, *arguments)["size"] // 2)
-            self._mark("torn-save")
-            os.kill(os.getpid(), signal.SIGKILL)
+    trainer, run_dir = Trainer(job, rank), job.task.config.run_dir
+    due = [(name, step) for name, step in read_json(run_dir / PLAN) if not marker(run_dir, name).exists()]
+    plan, next_batch = trainer.group.from_leader(lambda: due), trainer.next_batch
 
-        rank_file.write = write_half  # type: ignore[assignment]
+    def after_faults(step: int) -> Any:
+        for name in (name for name, at in plan if at == step):
+            trainer.saver.wait()  # so that the steps replayed do not depend on the disk's speed
+            if name == "poison":
+                _poison(trainer)
+            if trainer.group.rank == trainer.group.size - 1:
+                _strike(name, run_dir, rank)
+        return next_batch(step)
 
-    def _poison(self) -> None:
-        """This batch's update wrecks the weights, as the batch at the root of a real spike does."""
-        engine, apply = self.engine, self.engine.apply
+    trainer.next_batch = after_faults  # type: ignore[method-assign]
+    outcome = train(trainer)
+    trainer.close()
+    return outcome
 
-        def apply_once(_: float) -> None:
-            del engine.apply
-            apply(_POISONED_RATE)
 
-        engine.apply = apply_once  # type: ignore[assignment]
+def _strike(name: str, run_dir: Path, rank: RankState) -> None:
+    if name == "torn-save":
+        _die_in_next_save(run_dir)
+        return
+    if name == "corrupt":
+        flip_a_bit(max(find_checkpoint(run_dir).path.glob("*.safetensors")))
+    write_text(marker(run_dir, name), str(time.time()))
+    if name == "worker":
+        os.kill(int(os.environ[NODE_PID]), signal.SIGKILL)
+    if name in _SIGNALS:
+        os.kill(os.getpid(), _SIGNALS[name])
+    with rank.during("waiting for the drill"):
+        while name not in (*_SIGNALS, "poison") and not rank.stop_requested:
+            time.sleep(0.02)
+
+
+def _die_in_next_save(run_dir: Path) -> None:
+    write = rank_file.write
+
+    def write_half(path: Path, *arguments: Any) -> None:
+        os.truncate(path, write(path, *arguments)["size"] // 2)
+        write_text(marker(run_dir, "torn-save"), str(time.time()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    rank_file.write = write_half  # type: ignore[assignment]
+
+
+def _poison(trainer: "Trainer") -> None:
+    """Makes the next update wreck the weights, as the batch at the root of a real spike does."""
+    engine, apply = trainer.engine, trainer.engine.apply
+
+    def apply_once(_: float) -> None:
+        del engine.apply
+        apply(_POISONED_RATE)
+
+    engine.apply = apply_once  # type: ignore[assignment]
 
 
 def flip_a_bit(path: Path) -> None:
@@ -96,3 +164,11 @@ def flip_a_bit(path: Path) -> None:
         last = file.read(1)[0]
         file.seek(-1, os.SEEK_END)
         file.write(bytes([last ^ 1]))
+
+
+if __name__ == "__main__":
+    try:
+        launch(Task(load_config(sys.argv[1]), entry=_ENTRY), prepare=lambda lease: None)
+    except (RunError, UserError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 2))

@@ -9,8 +9,8 @@ from mallam.config import RunConfig
 from mallam.console import human_bytes, human_seconds, say, table
 from mallam.shards import run_shards
 
-from .scratch import scratch_folder
-from .subject import train_here
+from .faults import train_here
+from .runner import scratch_folder
 
 STEPS = 20
 

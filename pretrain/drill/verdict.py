@@ -1,4 +1,4 @@
-"""What a fault cost, and whether the run came through it as it should."""
+"""The drill's faults, and the checks on a run that came through one."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ import numpy as np
 from mallam import runlog
 
 from ..checkpoints import Reader, find_checkpoint
-from .subject import marker
+from .faults import marker
 
 SPIKE_TOLERANCE = 0.02
 

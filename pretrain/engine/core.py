@@ -51,7 +51,7 @@ class Engine:
     """Trains a model, new or from `model.init_from`, that is partitioned among the ranks of the process group."""
 
     def __init__(self, config: RunConfig, *, vocab_size: int, context: int) -> None:
-        self.device = start_process_group()
+        self.device = start_process_group(wanted=config.train.device)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.model_config = model_config(config.model, vocab_size, context)
         self._train, shape = config.train, Shape.of(self.model_config)

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
+from ..group import join_process_group
 from .estimates import Device, peak_flops
 from .zero import start_deepspeed
 
@@ -22,26 +22,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def start_process_group(timeout_s: float = 1800) -> torch.device:
+def start_process_group(timeout_s: float = 1800, *, wanted: str = "auto") -> torch.device:
     """Join the launcher's group, adopt one that exists, or form a group of one. Returns the device.
 
-    Call it before anything imports DeepSpeed, which picks its accelerator on import.
+    `wanted` is `train.device`. Call it before anything imports DeepSpeed, which picks its accelerator on import.
     """
-    if not dist.is_initialized():
-        _join(timedelta(seconds=timeout_s))
+    join_process_group(wanted, timedelta(seconds=timeout_s))
     device = _bind_device()
     start_deepspeed(device)
     return device
-
-
-def _join(timeout: timedelta) -> None:
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-        return
-    loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1, timeout=timeout)
 
 
 def _bind_device() -> torch.device:

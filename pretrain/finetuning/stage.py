@@ -66,10 +66,8 @@ def why_outdated(config: RunConfig) -> str | None:
 
 def run(config: RunConfig, restart: bool = False) -> None:
     """Under torchrun or Slurm every rank comes here, and the first does all but the training alone."""
-    from ..launch import external
-
-    leads = not external.is_a_rank() or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
-    if restart and external.is_a_rank():
+    leads = not training.is_a_rank() or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+    if restart and training.is_a_rank():
         raise UserError(f"--restart cannot run under a launcher. Delete {config.run_dir / FINETUNE} instead.")
     _check_base(config)
     if not leads:

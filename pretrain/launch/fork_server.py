@@ -6,10 +6,10 @@ because the other two may touch CUDA as they load.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
-import select
 import shutil
 import signal
 import socket
@@ -18,18 +18,21 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+
+from . import rank
 
 SHARED = "MALLAM_FORK_SERVER"
 """The socket of a server for CPU ranks that is already running, as the drill's is."""
 
+_PR_SET_PDEATHSIG = 1
 _FOR_CPU_RANKS = (
     "deepspeed.runtime.zero.stage3",
     "deepspeed.module_inject.auto_ep_presets.registry",
     "transformers.models.mistral.modeling_mistral",
     "transformers.integrations.deepspeed",
-    "mallam.pretrain.worker.main",
+    "mallam.pretrain.loop",
     "mallam.pretrain.engine.core",
     "mallam.shards.opening",
 )
@@ -80,7 +83,6 @@ def shared_fork_server() -> Iterator[None]:
 def _warm_up(gpus: bool) -> None:
     # An import that fails here fails again in the rank, which reports it.
     with contextlib.suppress(Exception):
-        importlib.import_module("mallam.pretrain.launch.rank")
         importlib.import_module("torch")
         if not gpus:
             from ..engine.zero import import_deepspeed
@@ -92,43 +94,59 @@ def _warm_up(gpus: bool) -> None:
 
 
 def _serve(listener: socket.socket) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-        client, _ = listener.accept()
-        if os.fork() == 0:
-            try:
-                listener.close()
-                _keep_rank(Connection(client.detach()))
-            finally:
-                os._exit(0)
-        client.close()
+    """Forks a rank for each client, passes on the client's signals, and reports the rank's exit code."""
+    pids: dict[Connection, int] = {}
+    owner = sys.stdin.fileno()  # it closes when the process that started the server ends
+    while owner not in (ready := wait([listener, owner, *pids], 0.05)):
+        for client, pid in list(pids.items()):
+            if not _tend(client, pid):
+                del pids[client]
+                client.close()
+        if listener in ready:
+            client = Connection(listener.accept()[0].detach())
+            with contextlib.suppress(EOFError, OSError):
+                pids[client] = _fork_rank(client, [listener, *pids])
+    for pid in pids.values():
+        os.kill(pid, signal.SIGKILL)
     shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
 
 
-def _keep_rank(client: Connection) -> None:
-    """Be the rank's parent: pass on signals, report its end, and never let it outlive its client."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def _tend(client: Connection, pid: int) -> bool:
+    """Serves one client, and returns whether its rank still lives. No rank outlives its client."""
+    if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        with contextlib.suppress(OSError):
+            client.send(os.waitstatus_to_exitcode(ended[1]))
+        return False
+    try:
+        while client.poll():
+            os.kill(pid, client.recv())
+    except (EOFError, OSError):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        return False
+    return True
+
+
+def _fork_rank(client: Connection, others: list[socket.socket | Connection]) -> int:
     request = client.recv_bytes()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the rank can take it as a notice
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the rank can take it as a request
     if (pid := os.fork()) == 0:
         try:
-            importlib.import_module("mallam.pretrain.launch.rank").main(client, request)
+            if sys.platform == "linux":  # a rank must not hold its GPU after the server is killed
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            for other in others:
+                other.close()
+            rank.main(client, request)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        try:
-            if client.poll(0.05):
-                os.kill(pid, client.recv())
-        except (EOFError, OSError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-            return
-    client.send(os.waitstatus_to_exitcode(ended[1]))
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return pid
 
 
 if __name__ == "__main__":
     gc.disable()  # collecting while importing costs a second and frees nothing
     _warm_up(gpus=sys.argv[2] == "gpu")
     gc.enable()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # sent to a whole job, it asks the ranks to save
     _serve(socket.socket(fileno=int(sys.argv[1])))

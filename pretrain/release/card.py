@@ -90,7 +90,7 @@ def _inputs(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> str:
 
 def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
     """The template's variables."""
-    from ..launch.overseer import held_spans
+    from ..launch.monitor import held_spans
     from ..plan.cost import spending
 
     saved, chats, exported = checkpoint.manifest, read_chats_manifest(config.run_dir), read_export(folder)

@@ -11,15 +11,14 @@ from mallam.config import load_config
 from mallam.pretrain import stage
 from mallam.pretrain.checkpoints import rank_file
 from mallam.pretrain.engine import Engine
-from mallam.pretrain.launch.messages import Task
-from mallam.pretrain.worker import main
-from mallam.pretrain.worker.session import Session
+from mallam.pretrain.launch.rank import Task
+from mallam.pretrain.loop import Trainer, run_rank
 
 
-def work(job, vitals):
+def work(job, rank):
     for name, *arguments in json.loads((job.task.config.run_dir / "mishaps.json").read_text()):
         globals()[name](job, *arguments)
-    return main.work(job, vitals)
+    return run_rank(job, rank)
 
 
 def _is_last_rank():
@@ -27,13 +26,13 @@ def _is_last_rank():
 
 
 def _before_each_step(act):
-    next_batch = Session.next_batch
+    next_batch = Trainer.next_batch
 
-    def wrapped(session, step):
-        act(session, step)
-        return next_batch(session, step)
+    def wrapped(trainer, step):
+        act(trainer, step)
+        return next_batch(trainer, step)
 
-    Session.next_batch = wrapped
+    Trainer.next_batch = wrapped
 
 
 def _once(job, name):
@@ -44,16 +43,16 @@ def _once(job, name):
 
 
 def signal_at(job, name, step, attempts):
-    def act(session, now):
+    def act(trainer, now):
         if now == step and job.fence.attempt in attempts and _is_last_rank():
-            session.saver.wait()
+            trainer.saver.wait()
             os.kill(os.getpid(), signal.Signals[name])
 
     _before_each_step(act)
 
 
 def evicted_at_each_first_step(job, times):
-    def act(session, step):
+    def act(trainer, step):
         if job.fence.attempt <= times and _is_last_rank():
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -61,7 +60,7 @@ def evicted_at_each_first_step(job, times):
 
 
 def crash_at(job, step):
-    def act(session, now):
+    def act(trainer, now):
         if now == step and _is_last_rank():
             raise ValueError(f"a bug in process {os.getpid()} that mentions a checkpoint")
 
@@ -75,18 +74,18 @@ def hang_at(job, step):
 def not_finite_at(job, steps):
     """The loss and gradients of these steps are really NaN."""
 
-    def act(session, step):
+    def act(trainer, step):
         if step in steps and _is_last_rank():
-            network = session.engine._zero.engine.module
+            network = trainer.engine._zero.engine.module
             hook = network.register_forward_hook(lambda _, __, loss: (hook.remove(), loss * float("nan"))[1])
 
     _before_each_step(act)
 
 
 def wild_update_at(job, step, rate, always=False):
-    def act(session, now):
+    def act(trainer, now):
         if now == step and (always or _once(job, "wild")):
-            engine = session.engine
+            engine = trainer.engine
             engine.apply = lambda _: (Engine.apply(engine, rate), vars(engine).pop("apply"))
 
     _before_each_step(act)
@@ -105,15 +104,15 @@ def note_rates(job):
 
 
 def note_tokens(job):
-    next_batch = Session.next_batch
+    next_batch = Trainer.next_batch
 
-    def noting(session, step):
-        batch = next_batch(session, step)
+    def noting(trainer, step):
+        batch = next_batch(trainer, step)
         path = job.task.config.run_dir / f"served-{job.fence.attempt}-{step}-{os.environ['RANK']}"
         path.write_text(json.dumps(batch.input_ids.tolist()))
         return batch
 
-    Session.next_batch = noting
+    Trainer.next_batch = noting
 
 
 def slow_writes(job, seconds):

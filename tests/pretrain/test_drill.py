@@ -4,7 +4,7 @@ import pytest
 
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.drill import verdict
-from mallam.pretrain.drill.subject import marker
+from mallam.pretrain.drill.faults import marker
 
 from .stored import write_files
 

@@ -11,7 +11,7 @@ import pytest
 
 from mallam import runlog
 from mallam.pretrain.checkpoints import Checkpoint, find_checkpoint
-from mallam.pretrain.launch.seat import free_port
+from mallam.pretrain.launch.workers import free_port
 from tests.conftest import wait_until
 
 from .stored import write_files

@@ -21,7 +21,7 @@ from mallam.pretrain.checkpoints import (
     roll_back_to,
 )
 from mallam.pretrain.outcomes import GaveUp
-from mallam.pretrain.recovery.rollbacks import Rollback
+from mallam.pretrain.recovery.spikes import Rollback
 
 from .stored import random_tensors, write_files
 

@@ -5,7 +5,6 @@ import random
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections import Counter
 from functools import partial
@@ -14,7 +13,7 @@ import pytest
 
 from mallam import runlog
 from mallam.pretrain.drill.cluster import loopback_cluster
-from mallam.pretrain.drill.subject import Subject
+from mallam.pretrain.drill.faults import FaultyRun
 from mallam.ray_runtime import RECONNECT_VARIABLE
 from tests.conftest import MALLAM, wait_until
 from tests.ray_k8s.control_plane import free_port
@@ -31,7 +30,7 @@ def nodes(fork_server):
 
 
 def on(cluster, run, **overrides):
-    cluster.mend()
+    cluster.reset()
     return run.set(train__launcher="ray", ray__address=cluster.address, **overrides)
 
 
@@ -50,10 +49,10 @@ def test_a_run_through_every_fault_is_bit_identical(tmp_path, tiny_data, nodes, 
     run = on(nodes, Run(tmp_path / "run", tiny_data, **settings))
     run.set(train__recovery={"stall_seconds": 4, "node_seconds": 5})
     faults = ["kill", "torn-save", "corrupt", "notice", "freeze", "drain", "head"]
-    if precision == "fp32":  # a new Ray Train group each, so once is enough
+    if precision == "fp32":  # a new placement group each, so once is enough
         faults += ["worker", "replace"]
     plan = [(name, 6 + 4 * number) for number, name in enumerate(faults)]
-    assert Subject(run.config, plan, nodes).run() == 0, (run.dir / "output.log").read_text()
+    assert FaultyRun(run.config, plan, nodes).run() == 0, (run.dir / "output.log").read_text()
     kinds = Counter(event["kind"] for event in run.events("failure"))
     assert kinds >= Counter(killed=3, evicted=2, stalled=1)
     assert len(run.events("damaged")) == 1 and len(run.events("start")) > len(faults)
@@ -113,21 +112,3 @@ def test_the_drill_on_the_users_cluster_lists_what_it_cannot_cause(tiny_run, nod
 def test_the_drill_shrinks_and_grows_a_cluster_of_its_own(tiny_run):
     output = drill(tiny_run.set(train__launcher="ray"), "--fault", "resize")
     assert re.search(r"shrink and grow +[\d.]+ +2 .* ok", output)  # growing replays nothing
-
-
-def test_no_thread_is_left_to_call_ray_while_it_shuts_down(tiny_run, nodes):
-    """Such a call ends the process with status 1, although the training is done."""
-    script = """
-import sys, threading, ray
-from mallam.cli import main
-from mallam.pretrain.launch.ray_crew import RayCrew
-
-close, shutdown = RayCrew.close, ray.shutdown
-RayCrew.close = lambda crew, wait, leaves_ray: close(crew, False, leaves_ray)  # as with an embedded Ray
-ray.shutdown = lambda: (print("threads:", *(thread.name for thread in threading.enumerate())), shutdown())
-sys.exit(main())
-"""
-    with on(nodes, tiny_run).started(command=[sys.executable, "-c", script]) as process:
-        assert process.wait(timeout=180) == 0
-    threads = re.findall("threads: (.*)", tiny_run.output)[0].split()
-    assert not {"ray-train", "survey"} & set(threads)

@@ -1,17 +1,21 @@
+import itertools
 import signal
+from dataclasses import replace
 
 import pytest
 
 from mallam.config.train import TrainConfig
-from mallam.pretrain.launch.overseer import held_spans
-from mallam.pretrain.launch.seat import failure_of_exit
+from mallam.pretrain.launch.monitor import held_spans
+from mallam.pretrain.launch.rank import RankState, outcome_of_exit
+from mallam.pretrain.outcomes import Outcome
 from mallam.pretrain.plan.cost import spending
-from mallam.pretrain.recovery.restarts import Failure, reason_to_give_up, root_cause
-from mallam.pretrain.recovery.stalls import Pulse, find_stall
+from mallam.pretrain.recovery.restarts import Heartbeat, find_stall, reason_to_give_up, root_cause
+
+_attempts = itertools.count(1)
 
 
 def failure(kind="crashed", error="Traceback\nValueError: bad", step=5):
-    return {"event": "failure", "kind": kind, "error": error, "step": step, "rank": 1}
+    return {"event": "failure", "kind": kind, "error": error, "step": step, "rank": 1, "attempt": next(_attempts)}
 
 
 def test_evictions_never_end_a_run():
@@ -36,6 +40,10 @@ def test_a_restart_of_the_driver_does_not():
     assert reason_to_give_up([failure(), failure(), {"event": "exit", "outcome": "interrupted"}, failure()], 3)
 
 
+def test_an_attempt_counts_once_however_many_ranks_log_its_crash():
+    assert reason_to_give_up([failure()] * 8, 3) is None
+
+
 def test_crashes_that_all_differ_are_bounded_too():
     events = [failure(error=letter) for letter in "abcdefghi"]
     assert reason_to_give_up(events[:-1], 3) is None
@@ -43,37 +51,49 @@ def test_crashes_that_all_differ_are_bounded_too():
 
 
 def test_the_cause_is_not_the_broken_collective_that_the_other_ranks_report():
-    echo, bug = Failure("crashed", 0, "reset by peer", echo=True), Failure("crashed", 2, "bug")
+    echo, bug = Outcome("crashed", "reset by peer", 0, secondary=True), Outcome("crashed", "bug", 2)
     assert root_cause([echo, bug]) == bug
-    assert root_cause([echo, bug, Failure("lost", 1, "gone")]).kind == "lost"
+    assert root_cause([echo, bug, Outcome("lost", "gone", 1)]).kind == "lost"
 
 
 def test_a_kill_is_an_eviction_unless_memory_ran_out():
-    assert failure_of_exit(-signal.SIGKILL, 0, memory_ran_out=False).kind == "killed"
-    assert "micro_batch" in failure_of_exit(-signal.SIGKILL, 0, memory_ran_out=True).error
-    assert failure_of_exit(-signal.SIGSEGV, 0, memory_ran_out=False).kind == "crashed"
+    assert outcome_of_exit(-signal.SIGKILL, 0, memory_ran_out=False).kind == "killed"
+    assert "micro_batch" in outcome_of_exit(-signal.SIGKILL, 0, memory_ran_out=True).message
+    assert outcome_of_exit(-signal.SIGSEGV, 0, memory_ran_out=False).kind == "crashed"
 
 
 @pytest.mark.parametrize(
     ("other", "silent_s", "stalled"),
     [
-        (Pulse(5, "stepping", idle_s=100), 0, True),
-        (Pulse(5, "stepping", idle_s=100, step_s=20), 0, False),
-        (Pulse(5, "saving", idle_s=100), 0, False),
-        (Pulse(5, "evaluating", idle_s=100), 0, False),
-        (Pulse(0, "compiling", idle_s=100), 100, False),
-        (Pulse(5, "saving", idle_s=1), 100, True),
-        (Pulse(5, "saving", idle_s=2000), 0, True),
+        (Heartbeat(5, "stepping", idle_s=100), 0, True),
+        (Heartbeat(5, "stepping", idle_s=100, step_s=20), 0, False),
+        (Heartbeat(5, "saving", idle_s=100), 0, False),
+        (Heartbeat(5, "evaluating", idle_s=100), 0, False),
+        (Heartbeat(0, "compiling", idle_s=100), 100, False),
+        (Heartbeat(5, "saving", idle_s=1), 100, True),
+        (Heartbeat(5, "saving", idle_s=2000), 0, True),
     ],
 )
 def test_slow_work_is_not_taken_for_a_hang(other, silent_s, stalled):
-    pulses = {0: Pulse(5, "stepping", idle_s=max(100, other.idle_s)), 1: other}
-    assert bool(find_stall(pulses, {0: 0, 1: silent_s}, stall_s=60, slow_s=1000)) == stalled
+    beats = {0: Heartbeat(5, "stepping", idle_s=max(100, other.idle_s)), 1: other}
+    assert bool(find_stall(beats, {0: 0, 1: silent_s}, stall_s=60, slow_s=1000)) == stalled
+
+
+def test_the_first_step_sets_the_deadline_of_the_second_and_of_no_other():
+    def is_stalled_after(seconds):
+        return bool(find_stall({0: replace(rank.heartbeat(), idle_s=seconds)}, {0: 0}, stall_s=180, slow_s=1800))
+
+    rank = RankState()
+    rank.enter("compiling")
+    rank.stepped(1, 3.0, seconds=240)
+    assert not is_stalled_after(200)
+    rank.stepped(2, 3.0, seconds=1)
+    assert is_stalled_after(200)
 
 
 def test_a_rank_that_froze_before_it_could_report_its_first_step_is_not_taken_to_be_compiling():
-    pulses = {0: Pulse(2, "stepping", idle_s=100, loss=3.0), 1: Pulse(0, "compiling")}
-    assert find_stall(pulses, {0: 0, 1: 100}, stall_s=60, slow_s=1000).rank == 1
+    beats = {0: Heartbeat(2, "stepping", idle_s=100, loss=3.0), 1: Heartbeat(0, "compiling")}
+    assert find_stall(beats, {0: 0, 1: 100}, stall_s=60, slow_s=1000).rank == 1
 
 
 def test_hours_count_across_restarts_and_idle_gpus_but_not_across_a_stop():

@@ -5,10 +5,8 @@ import pytest
 
 from mallam.config.train import SpikeConfig, TrainConfig
 from mallam.pretrain.recovery import spikes
-from mallam.pretrain.recovery.changes import moves_the_loss
-from mallam.pretrain.recovery.rollbacks import Deferral, Rollback, first_untouched, lr_factor, sample_numbers
-from mallam.pretrain.recovery.spikes import Guard
-from mallam.pretrain.recovery.state import State
+from mallam.pretrain.recovery.spikes import Deferral, Guard, Rollback, first_untouched, lr_factor, sample_numbers
+from mallam.pretrain.resume import State, moves_the_loss
 
 RULE = SpikeConfig()
 
@@ -75,7 +73,7 @@ def test_the_rate_is_lowered_then_ramps_back():
 
 def test_deferred_batches_come_later_and_before_the_end():
     rule = SpikeConfig(defer_steps=50, patience=1)
-    rollback = spikes.cure(Guard(streak=1), rule, step=6, to_step=0, position=12, batch=2, steps=8)
+    rollback = spikes.plan_rollback(Guard(streak=1), rule, step=6, to_step=0, position=12, batch=2, steps=8)
     assert sample_numbers([rollback], 0, 16) == [*range(6), *range(12, 16), *range(6, 12)]
 
 

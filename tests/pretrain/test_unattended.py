@@ -13,8 +13,7 @@ from mallam import runlog
 from mallam.lease import Fence, Lease, LeaseLost
 from mallam.pretrain import announcer
 from mallam.pretrain.checkpoints import is_rolling_back
-from mallam.pretrain.launch import overseer
-from mallam.pretrain.launch.terminal import hangups_held_back
+from mallam.pretrain.launch import monitor
 
 from .tiny import Run
 
@@ -39,33 +38,33 @@ def test_a_read_error_is_passed_over_and_a_lost_lease_is_not(run, monkeypatch):
     def stale(_):
         raise OSError(errno.ESTALE, "Stale file handle")
 
-    monkeypatch.setattr(overseer, "_LOOK_S", 0)
+    monkeypatch.setattr(monitor, "_CHECK_S", 0)
     with Lease(runlog.folder(run.dir)) as lease:
-        watching = overseer.Overseer(run.config, lease, announcer.Announcer(run.config))
+        watching = monitor.Monitor(run.config, lease, announcer.Announcer(run.config))
         watching.log("skip", step=1)
         with monkeypatch.context() as broken:
             broken.setattr(Fence, "check", stale)
             broken.setattr(runlog.Follower, "news", stale)
-            watching.look()
+            watching.check()
         assert [event["event"] for event in watching.events] == ["skip"]
         (lease.folder / ".lease" / str(lease.attempt + 1)).touch()
         with pytest.raises(LeaseLost):
-            watching.look()
+            watching.check()
 
 
 @pytest.mark.parametrize(("handler", "outcome"), [(lambda *_: None, "interrupted"), (signal.SIG_IGN, None)])
 def test_a_hangup_asks_to_save_except_under_nohup(run, handler, outcome):
-    watching, before = overseer.Overseer(run.config, None, None), signal.signal(signal.SIGHUP, handler)
+    watching, before = monitor.Monitor(run.config, None, None), signal.signal(signal.SIGHUP, handler)
     try:
-        with overseer.signals_to(watching):
+        with watching.taking_signals():
             signal.raise_signal(signal.SIGHUP)
     finally:
         signal.signal(signal.SIGHUP, before)
-    assert (watching.wish and watching.wish[0]) == outcome
+    assert (watching.request and watching.request.kind) == outcome
 
 
 def test_children_can_be_kept_from_a_hangup():
-    with hangups_held_back():
+    with monitor.sighup_blocked():
         child = subprocess.run([sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGHUP)"])
     assert child.returncode == 0
 
@@ -105,18 +104,23 @@ def test_a_rank_does_not_wait_for_ever_for_its_group(run):
     code = """
 import sys, time
 from mallam.config import load_config
-from mallam.pretrain.launch import external, messages
-external._join_group = lambda task: time.sleep(60)
-external.train_as_rank(messages.Task(load_config(sys.argv[1])), None)
+from mallam.pretrain.launch import external
+external.join_process_group = lambda device: time.sleep(60)
+external.train_as_rank(external.Task(load_config(sys.argv[1])), None)
 """
     run.set(train__recovery__slow_seconds=1)
-    rank = subprocess.run([sys.executable, "-c", code, run.file], capture_output=True, text=True)
-    assert rank.returncode == 75
+    rank = subprocess.run(
+        [sys.executable, "-c", code, run.file],
+        env=os.environ | {"MASTER_ADDR": "127.0.0.1"},
+        capture_output=True,
+        text=True,
+    )
+    assert rank.returncode == 1
     assert "while starting" in rank.stderr
 
 
 def test_gloo_gets_the_interface_of_the_node_unless_one_is_named(monkeypatch):
-    from mallam.pretrain.launch.ray_seat import gloo_interface
+    from mallam.pretrain.launch.ray_workers import gloo_interface
 
     interfaces = {"lo": [SimpleNamespace(address="127.0.0.1")], "ens5": [SimpleNamespace(address="192.0.2.7")]}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)

@@ -13,7 +13,7 @@ from mallam import runlog
 from mallam.config import load_config
 from mallam.pretrain import stage
 from mallam.pretrain.checkpoints import Reader, find_checkpoint, list_checkpoints
-from mallam.pretrain.launch.messages import Task
+from mallam.pretrain.launch.rank import Task
 from mallam.shards import write_shards
 from tests.conftest import MALLAM, wait_until
 

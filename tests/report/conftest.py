@@ -1,7 +1,7 @@
 import pytest
 
 import mallam
-from mallam.pretrain.launch.messages import Task
+from mallam.pretrain.launch.rank import Task
 from mallam.pretrain.stage import launch
 from tests.small_run import write_run
 

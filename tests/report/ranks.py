@@ -5,8 +5,7 @@ import os
 import time
 
 from mallam.pretrain.engine import Engine
-from mallam.pretrain.worker import main
-from mallam.pretrain.worker.session import Session
+from mallam.pretrain.loop import Trainer, run_rank
 from mallam.shards import Rows
 
 
@@ -15,25 +14,25 @@ def _delay(owner, name, seconds):
     setattr(owner, name, lambda *arguments: (time.sleep(seconds), function(*arguments))[1])
 
 
-def slow_second_rank(job, vitals):
+def slow_second_rank(job, rank):
     if os.environ["RANK"] == "1":
         _delay(Engine, "gradients", 0.4)
-    return main.work(job, vitals)
+    return run_rank(job, rank)
 
 
-def slow_loader(job, vitals):
+def slow_loader(job, rank):
     _delay(Rows, "batch", 0.5)
-    return main.work(job, vitals)
+    return run_rank(job, rank)
 
 
-def noting_tokens(job, vitals):
-    next_batch = Session.next_batch
+def noting_tokens(job, rank):
+    next_batch = Trainer.next_batch
 
-    def noting(session, step):
-        batch = next_batch(session, step)
+    def noting(trainer, step):
+        batch = next_batch(trainer, step)
         path = job.task.config.run_dir / f"served-{job.fence.attempt}-{step}-{os.environ['RANK']}"
         path.write_text(json.dumps(batch.input_ids.tolist()))
         return batch
 
-    Session.next_batch = noting
-    return main.work(job, vitals)
+    Trainer.next_batch = noting
+    return run_rank(job, rank)

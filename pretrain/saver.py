@@ -1,32 +1,41 @@
-"""Saving in the background: training is held only while each rank copies its share to host memory."""
+"""Saves and restores a rank's share of the model. A save holds training only while that is copied to host memory."""
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from mallam import runlog
 from mallam.files import storage_problem
 
-from ..checkpoints import Checkpoint, CheckpointManager, rank_file, rank_file_name
-from ..checkpoints.rank_file import TensorSlice
-from ..engine import Engine, Slice
-from ..launch.messages import Job
-from ..launch.vitals import Vitals
-from ..outcomes import GaveUp
-from ..recovery.state import State
-from .team import Team
+from .checkpoints import Checkpoint, CheckpointManager, Damaged, Reader, rank_file, rank_file_name
+from .checkpoints.rank_file import TensorSlice, Values
+from .engine import Engine, Slice
+from .group import HostGroup
+from .launch.rank import Job, RankState
+from .outcomes import GaveUp
+from .resume import State
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What any one rank wants, known to all at the same step."""
+def load_share(engine: Engine, reader: Reader, rank: RankState) -> str | None:
+    """Loads this rank's slices, and returns what is damaged. It reads on after damage, or the others would hang."""
+    reasons: list[str] = []
 
-    stop: bool = False
-    save: bool = False
+    def read(name: str, start: int, stop: int) -> Values:
+        rank.tick()
+        try:
+            if not reasons:
+                return reader.read(name, start, stop)
+        except Damaged as damage:
+            reasons.append(damage.reason)
+        return np.zeros(stop - start, np.float32)
+
+    engine.load_state(read)
+    return reasons[0] if reasons else None
 
 
 class Saver:
@@ -37,16 +46,16 @@ class Saver:
         job: Job,
         engine: Engine,
         manager: CheckpointManager | None,
-        vitals: Vitals,
+        rank: RankState,
         description: dict[str, Any],
         before_commit: Callable[[], None],
     ) -> None:
         self.held_s = 0.0
         """For how long saving has held this rank's training, in all."""
         self._config, self._attempt = job.task.config, job.fence.attempt
-        self._engine, self._manager, self._vitals = engine, manager, vitals
+        self._engine, self._manager, self._rank = engine, manager, rank
         self._description, self._before_commit = description, before_commit
-        self._team = Team()
+        self._group = HostGroup()
         self._thread = ThreadPoolExecutor(1, "saver")
         self._in_flight: Future[None] | None = None
         self._buffer = self._thread.submit(self._allocate, sum(len(part.tensor) for part in engine.state()))
@@ -56,34 +65,38 @@ class Saver:
         minutes, idle = self._config.checkpoint.every_minutes, not self._in_flight or self._in_flight.done()
         return idle and minutes is not None and time.monotonic() - self._last_began >= 60 * minutes
 
-    def reason_to_save(self, state: State, wishes: Wishes) -> str | None:
+    def reason_to_save(self, state: State, stop: bool, overdue: bool) -> str | None:
         if self._in_flight and self._in_flight.done():
             self.wait()  # a save that failed must stop training now, not at the next one
         settings = self._config.checkpoint
         reasons = {
             "steps": any(every and state.step % every == 0 for every in (settings.every_steps, settings.keep_every)),
             "end": state.step >= self._config.train.steps,
-            "notice": wishes.stop,
-            "minutes": wishes.save,
+            "notice": stop,
+            "minutes": overdue,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def save_in_background(self, state: State, reason: str) -> None:
         began = time.monotonic()
-        with self._vitals.during("saving"), torch.profiler.record_function("save"):
+        with self._rank.during("saving"), torch.profiler.record_function("save"):
             self.wait()
-            pieces = self._snapshot(self._engine.state())
+            slices = self._snapshot(self._engine.state())
         self._last_began = time.monotonic()
         self.held_s += (held_s := self._last_began - began)
-        self._vitals.save_in_flight = True
-        self._in_flight = self._thread.submit(self._save, pieces, state, reason, held_s)
+        self._rank.save_in_flight = True
+        self._in_flight = self._thread.submit(self._save, slices, state, reason, held_s)
 
     def wait(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
-            with self._vitals.during("saving"):
+            with self._rank.during("saving"):
                 in_flight.result()
-            self._vitals.save_in_flight = False
+            self._rank.save_in_flight = False
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._group.close()
 
     def _allocate(self, values: int) -> torch.Tensor:
         """Made and touched during the first steps: faulting pages in takes ten times as long as copying."""
@@ -91,22 +104,22 @@ class Saver:
             torch.cuda.set_device(self._engine.device)  # a new thread starts on GPU 0
         return torch.zeros(values, dtype=torch.float32, pin_memory=on_gpu)
 
-    def _snapshot(self, slices: Sequence[Slice]) -> list[TensorSlice]:
-        sizes, on_gpu = [len(part.tensor) for part in slices], self._engine.device.type == "cuda"
-        pieces = []
-        for part, copy in zip(slices, self._buffer.result().split(sizes), strict=True):
+    def _snapshot(self, live: Sequence[Slice]) -> list[TensorSlice]:
+        sizes, on_gpu = [len(part.tensor) for part in live], self._engine.device.type == "cuda"
+        slices = []
+        for part, copy in zip(live, self._buffer.result().split(sizes), strict=True):
             copy.copy_(part.tensor.detach(), non_blocking=on_gpu)
-            pieces.append(TensorSlice(part.name, tuple(part.shape), part.start, copy.numpy()))
+            slices.append(TensorSlice(part.name, tuple(part.shape), part.start, copy.numpy()))
         if on_gpu:
             torch.cuda.synchronize()
-        return pieces
+        return slices
 
-    def _save(self, pieces: list[TensorSlice], state: State, reason: str, held_s: float) -> None:
+    def _save(self, slices: list[TensorSlice], state: State, reason: str, held_s: float) -> None:
         checkpoint = Checkpoint.of(self._config.run_dir, state.step, self._attempt)
-        results = self._team.gather(self._write(checkpoint, pieces))
-        shapes = {piece.name: piece.shape for piece in pieces}
-        fields = self._description | state.to_json() | {"reason": reason, "tensors": shapes}
-        error = self._team.from_leader(lambda: self._commit(checkpoint, results, fields))
+        results = self._group.gather(self._write(checkpoint, slices))
+        shapes = {part.name: part.shape for part in slices}
+        fields = self._description | asdict(state) | {"reason": reason, "tensors": shapes}
+        error = self._group.from_leader(lambda: self._commit(checkpoint, results, fields))
         if error is not None:
             problem = storage_problem(error)
             raise GaveUp(f"Step {state.step} could not be saved. {problem}") if problem else error
@@ -117,11 +130,11 @@ class Saver:
             runlog.log_event(self._config.run_dir, "save", self._attempt, step=state.step, **facts, **times)
             self._manager.prune(state.guard.last_safe_step(state.step))
 
-    def _write(self, checkpoint: Checkpoint, pieces: list[TensorSlice]) -> dict[str, Any] | OSError:
-        path = checkpoint.path / rank_file_name(self._team.rank)
+    def _write(self, checkpoint: Checkpoint, slices: list[TensorSlice]) -> dict[str, Any] | OSError:
+        path = checkpoint.path / rank_file_name(self._group.rank)
         try:
             checkpoint.path.mkdir(parents=True, exist_ok=True)
-            return rank_file.write(path, [piece for piece in pieces if len(piece.values)], self._vitals.tick)
+            return rank_file.write(path, [part for part in slices if len(part.values)], self._rank.tick)
         except OSError as error:
             return OSError(error.errno, error.strerror, str(path))
 

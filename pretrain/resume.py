@@ -1,0 +1,216 @@
+"""What a checkpoint means for the config that resumes it. Needs no torch.
+
+A run keeps what its defaults and `auto`s came to, whatever a later release would choose. The user's own changes apply
+from the next step and are logged, or are refused if the saved state cannot follow them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from mallam import runlog
+from mallam.config import RunConfig
+from mallam.config.train import TrainConfig
+from mallam.errors import UserError
+
+from .checkpoints import Checkpoint
+from .engine.architecture import TRANSFORMERS_NAMES
+from .engine.recipe import Recipe
+from .recovery.spikes import Guard
+
+# The recipe: the `train` keys that decide what a run learns. Each has its default of the first release, whose
+# checkpoints do not say which keys the user stated.
+_RECIPE: dict[str, Any] = {
+    **dict.fromkeys(("optimizer", "lr", "schedule", "warmup_steps", "decay_steps"), "auto"),
+    "steps": 1000,
+    "global_batch": 32,
+    "final_lr_ratio": 0.0,
+    "weight_decay": 0.1,
+    "betas": [0.9, 0.95],
+    "eps": 1e-8,
+    "muon_momentum": 0.95,
+    "clip": 1.0,
+    "z_loss": 0.0,
+    "reduce_precision": "auto",
+}
+_SCHEDULE = ("schedule", "steps", "warmup_steps", "decay_steps", "final_lr_ratio")
+_LEAST_RAMP_STEPS = 10
+_PLACES = ("train.shards", "train.shard_cache")  # paths differ from host to host, and change nothing
+_REMEDY = "Set it back, or train in another run_dir."
+
+
+class Ramp(NamedTuple):
+    """A factor on the learning rate that rises in a line, from `factor` at `step` to 1 after `steps` more."""
+
+    step: int = 0
+    factor: float = 1.0
+    steps: int = 1
+
+    def factor_at(self, step: int) -> float:
+        return 1 - (1 - self.factor) * max(0.0, 1 - (step - self.step) / self.steps)
+
+
+@dataclass(frozen=True)
+class State:
+    """Where a run stands, apart from its tensors. The random state follows from the step."""
+
+    step: int = 0
+    position: int = 0
+    """Samples trained so far."""
+    total_tokens: int = 0
+    guard: Guard = field(default_factory=Guard)
+    ramp: Ramp = field(default_factory=Ramp)
+
+    def after(self, loss: float, grad_norm: float, tokens: int, train: TrainConfig) -> "State":
+        step = self.step + 1
+        new_mix = any(mix.from_step == step for mix in train.mix)  # its loss has another level
+        guard = (Guard() if new_mix else self.guard).after(loss, grad_norm, train.spikes)
+        return State(step, self.position + train.global_batch, self.total_tokens + tokens, guard, self.ramp)
+
+    @staticmethod
+    def of(manifest: Mapping[str, Any]) -> "State":
+        guard, ramp = Guard.from_json(manifest["guard"]), Ramp(*manifest.get("ramp", ()))
+        return State(manifest["step"], manifest["position"], manifest["total_tokens"], guard, ramp)
+
+
+def config_record(config: RunConfig, sources: Sequence[str], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint's manifest holds of the config: its settings, the keys that the user stated, and the recipe."""
+    return {"settings": _settings(config) | {"sources": sorted(sources)}, "stated": _stated(config), "recipe": recipe}
+
+
+def recipe_values(train: TrainConfig, recipe: Recipe) -> dict[str, Any]:
+    """What each key of the recipe came to."""
+    return {key: value for key, value in (train.model_dump(mode="json") | asdict(recipe)).items() if key in _RECIPE}
+
+
+class Resume:
+    """A config beside the checkpoint that it goes on from."""
+
+    def __init__(self, config: RunConfig, checkpoint: Checkpoint) -> None:
+        self._config, self._manifest = config, checkpoint.manifest
+        saved, now = {"train.reduce_precision": "auto"} | self._manifest["settings"], _settings(config)
+        unstated = {f"train.{key}" for key, default in _RECIPE.items() if saved[f"train.{key}"] == default}
+        self._stated = {*self._manifest.get("stated", saved.keys() - unstated), *(stated := _stated(config))}
+        self._recipe = self._manifest.get("recipe") or _logged_recipe(config, checkpoint)
+        # A value that the user states is compared with what the run has used.
+        saved = saved | {f"train.{k}": v for k, v in self._recipe.items() if stated.get(f"train.{k}", "auto") != "auto"}
+        self.changes = {k: [saved[k], now[k]] for k in now if k in saved and k in self._stated and saved[k] != now[k]}
+        """The user's own changes, by dotted key: [old, new]."""
+
+    def kept_config(self) -> RunConfig:
+        """The config with the checkpoint's recipe and model, wherever the user has changed nothing."""
+        free = {*self.changes, *(["train.decay_steps"] if "train.steps" in self.changes else [])}
+        recipe = {k: tuple(v) if k == "betas" else v for k, v in self._recipe.items() if f"train.{k}" not in free}
+        train, model = self._config.train.model_copy(update=recipe), self._config.model
+        return self._config.model_copy(update={"train": train, "model": model.model_copy(update=self._kept_model())})
+
+    def release_differences(self, new_recipe: Mapping[str, Any], new_model: Mapping[str, Any]) -> str | None:
+        """Says what a new run would do differently, given the recipe and the config.json that it would have."""
+        kept, new = self.kept_config().train.model_dump(mode="json"), _model_keys(new_model)
+        pairs = {f"train.{key}": (kept[key], value) for key, value in new_recipe.items() if kept[key] != "auto"}
+        pairs |= {f"model.{key}": (value, new[key]) for key, value in self._kept_model().items()}
+        if not (found := [f"{key} {old} (not {new})" for key, (old, new) in pairs.items() if old != new]):
+            return None
+        return f"A new run would have other defaults. This one keeps {', '.join(found)}, unless you set them."
+
+    def recipe_changes(self) -> list[str]:
+        """The user's changes to what the run learns, apart from its length, each as a phrase."""
+        keys = {f"train.{key}" for key in (*_RECIPE, "mix") if key != "steps"}
+        return [f"{key} was {old} and is now {new}" for key, (old, new) in self.changes.items() if key in keys]
+
+    def state(self, recipe: Recipe, sources: Sequence[str]) -> tuple[State, dict[str, list[Any]]]:
+        """The state to go on from under this recipe, and the changes to log."""
+        state, before = State.of(self._manifest), self._manifest["settings"]["sources"]
+        changes = self.changes | ({"sources": [before, sorted(sources)]} if before != sorted(sources) else {})
+        guard = Guard() if moves_the_loss(changes) else state.guard
+        old = replace(recipe, **{key: self._recipe[key] for key in _SCHEDULE if self._recipe[key] != "auto"})
+        return replace(state, guard=guard, ramp=ramp_between(old, recipe, state)), changes
+
+    def refuse_another_model(self, model_config: Mapping[str, Any], tokenizer: str, context: int) -> None:
+        step = self._manifest["step"]
+        if self._manifest["tokenizer"] != tokenizer:
+            raise UserError(
+                f"The tokenizer is not the one that the checkpoint of step {step} was trained with. "
+                "Put that one back, or train in another run_dir."
+            )
+        saved = self._manifest["model_config"]
+        pairs = {"pack.context": (self._manifest["context"], context)}
+        pairs |= {"tokenizer.vocab_size": (saved["vocab_size"], model_config["vocab_size"])}
+        pairs |= {
+            "its rope_type": (saved["rope_parameters"]["rope_type"], model_config["rope_parameters"]["rope_type"])
+        }
+        pairs |= {f"model.{key}": (old, _model_keys(model_config)[key]) for key, old in _model_keys(saved).items()}
+        if found := [f"{key} was {old} and is now {new}" for key, (old, new) in pairs.items() if old != new]:
+            raise UserError(
+                f"The model cannot change after its checkpoint of step {step}: {'; '.join(found)}. {_REMEDY}"
+            )
+
+    def refuse_another_optimizer(self, optimizer: str) -> None:
+        if self._manifest["optimizer"] != optimizer:
+            raise UserError(
+                f"train.optimizer was {self._manifest['optimizer']} at step {self._manifest['step']} and is now "
+                f"{optimizer}, which cannot use the saved state. {_REMEDY}"
+            )
+
+    def _kept_model(self) -> dict[str, Any]:
+        """The saved value of each `model` key that the user states neither then nor now."""
+        model, saved = self._config.model, _model_keys(self._manifest["model_config"])
+        same_preset = self._manifest.get("stated", {}).get("model.preset") == model.preset
+        keys = () if model.init_from else saved.keys() - (() if same_preset else TRANSFORMERS_NAMES)
+        return {key: saved[key] for key in sorted(keys) if f"model.{key}" not in self._stated}
+
+
+def ramp_between(old: Recipe, new: Recipe, state: State) -> Ramp:
+    """Warms the rate up again where the new schedule lies above the old, as when a run is lengthened in its decay."""
+    before, after = old.learning_rate(state.step), new.learning_rate(state.step)
+    if before >= after or state.step < new.warmup_steps:
+        return state.ramp
+    return Ramp(state.step, before * state.ramp.factor_at(state.step) / after, max(new.warmup_steps, _LEAST_RAMP_STEPS))
+
+
+def moves_the_loss(changes: Mapping[str, Any]) -> bool:
+    """Whether the spike guard must learn anew what is normal.
+
+    Extending a run that had decayed its rate raises the loss, rightly. A new `train.lr` stays under guard.
+    """
+    extended = changes.keys() & {"train.steps", "train.schedule", "train.decay_steps"} and "train.lr" not in changes
+    return bool(extended or changes.keys() & {"train.mix", "train.global_batch", "sources"})
+
+
+def _logged_recipe(config: RunConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The recipe of a checkpoint of the first release, which recorded the `auto`s only in its attempt's start event."""
+    starts = (event for event in runlog.read_events(config.run_dir) if event["event"] == "start")
+    logged = next((event["settings"] for event in starts if event["attempt"] == checkpoint.attempt), {})
+    manifest = checkpoint.manifest
+    saved = {key: manifest["settings"].get(f"train.{key}", default) for key, default in _RECIPE.items()}
+    known = logged | {"optimizer": manifest["optimizer"]}
+    if manifest["precision"] == "bf16":  # that release summed gradients in the type of the passes
+        known["reduce_precision"] = "bf16"
+    return {key: known.get(key, value) if value == "auto" else value for key, value in saved.items()}
+
+
+def _model_keys(model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `model` keys that a config.json stands for."""
+    names = TRANSFORMERS_NAMES | {"tie_embeddings": "tie_word_embeddings", "norm_eps": "rms_norm_eps"}
+    values = {ours: model_config.get(theirs) for ours, theirs in names.items()}
+    return values | {
+        "rope_theta": model_config["rope_parameters"]["rope_theta"],
+        "sliding_window": model_config.get("sliding_window"),
+    }
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    sections = config.model_dump(mode="json", include={"train", "checkpoint", "wandb"})
+    return {key: value for key, value in _flattened(sections).items() if key not in _PLACES}
+
+
+def _stated(config: RunConfig) -> dict[str, Any]:
+    sections = config.model_dump(mode="json", include={"model", "train", "checkpoint", "wandb"}, exclude_unset=True)
+    return {key: value for key, value in _flattened(sections).items() if key not in (*_PLACES, "model.init_from")}
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
