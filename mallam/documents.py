@@ -1,7 +1,8 @@
 """Documents as Arrow tables, and as the Parquet parts that pass between stages."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -75,6 +76,13 @@ def utf8_buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     data = np.frombuffer(data_buffer or b"", np.uint8)
     data.flags.writeable = False  # numba would compile each kernel twice, for writable bytes and for others
     return data, offsets.astype(np.int64)
+
+
+def utf8_texts(table: pa.Table, column: str = "text") -> Iterator[bytes]:
+    for chunk in table[column].chunks:
+        data, offsets = utf8_buffers(chunk)
+        view = data.data
+        yield from (view[start:stop].tobytes() for start, stop in pairwise(offsets.tolist()))
 
 
 def text_bytes(table: pa.Table) -> int:

@@ -1,19 +1,21 @@
 """What a data stage reads: sources cut into pieces, from an earlier stage's folder or from a user's files."""
 
+import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from . import readers
 from .config.base import Section
 from .config.load import validated
 from .errors import UserError
-from .files import FileEntry, digest_of, expand_home
+from .files import FileEntry, content_checksums, digest_of, expand_home
 from .ledger import SourceFolder
 from .readers import InputFile, ReadOptions, find_files, source_name
 from .readers.finding import plain_bytes
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
     from .readers import Rows
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Value = TypeVar("Value")
 Settings = TypeVar("Settings", bound=Section)
 
 BLOCK_BYTES = 4 << 20
 """Small enough for the allocator to reuse one block's memory for the next. It decides where shards are cut."""
+_memory: ContextVar[dict[Hashable, object] | None] = ContextVar("listings", default=None)
 _PAGES = "pages"
 _PAGE_NAME = re.compile(r".*\.(x?html?|pdf)(\.(gz|zstd?|bz2|xz))?", re.IGNORECASE | re.DOTALL)
 
@@ -68,6 +72,25 @@ class Input:
     """Differs whenever the documents do."""
     files: Sequence[InputFile] = ()
     options: ReadOptions | None = None
+
+
+@contextlib.contextmanager
+def listing_once() -> Iterator[None]:
+    """Within this block, `remembered` lists and checksums each source's files only once. It can be nested."""
+    token = _memory.set({} if (outer := _memory.get()) is None else outer)
+    try:
+        yield
+    finally:
+        _memory.reset(token)
+
+
+def remembered(key: Hashable, compute: Callable[[], Value]) -> Value:
+    memory = _memory.get()
+    if memory is None:
+        return compute()
+    if key not in memory:
+        memory[key] = compute()
+    return cast(Value, memory[key])
 
 
 def total_size(inputs: Iterable[Input]) -> int | None:
@@ -118,6 +141,16 @@ def files_state(files: Iterable[InputFile], options: ReadOptions) -> str:
     return digest_of([states, options.model_dump(mode="json"), BLOCK_BYTES])
 
 
+def content_digests(inputs: Sequence[Input], memory: Path) -> dict[str, str]:
+    """Digests that survive copying: of each source's content, its files' names, and the way in which they are read."""
+    paths = [file.path for source in inputs for file in source.files]
+    checksums, digests = dict(zip(paths, content_checksums(paths, memory), strict=True)), {}
+    for source in inputs:
+        reading = source.options.model_dump(mode="json", exclude_defaults=True) if source.options else {}
+        digests[source.name] = digest_of([reading, [(file.name, checksums[file.path]) for file in source.files]])
+    return digests
+
+
 def refuse_changed(inputs: Iterable[Input]) -> None:
     """Called before a result is published: its passes must all have read the same files."""
     for source in inputs:
@@ -125,6 +158,14 @@ def refuse_changed(inputs: Iterable[Input]) -> None:
             raise UserError(
                 f"{source.name} changed while it was being read. Run the command again when it is complete."
             )
+
+
+def output_folder(out: str | os.PathLike[str]) -> Path:
+    """The folder that --out names."""
+    folder = expand_home(Path(out)).resolve()
+    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise UserError(f"{file} is a file, and --out must name a folder. Choose another.")
+    return folder
 
 
 def is_address(argument: str) -> bool:

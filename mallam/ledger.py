@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -109,13 +109,13 @@ class SourceFolder:
         return {self.folder / name: self.manifest.files[name] for name in names}
 
 
-def committed_sources(stage_folder: Path) -> dict[str, SourceFolder] | None:
+def committed_sources(stage_folder: Path, only: Container[str] | None = None) -> dict[str, SourceFolder] | None:
     """A document stage's sources in order, pruned or not; None if the stage has not finished."""
     manifest = read_manifest(stage_folder, DOCUMENTS)
     if manifest is None:
         return None
     sources = {}
-    for name in manifest.details["sources"]:
+    for name in (name for name in manifest.details["sources"] if only is None or name in only):
         if (inner := read_manifest(stage_folder / name, DOCUMENTS)) is None:
             return None
         sources[name] = SourceFolder(name, stage_folder / name, inner)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .errors import UserError
-from .files import FileEntry, describe, digest_of, read_json, write_json
+from .files import FileEntry, content_checksums, describe, digest_of, read_json, write_json
 
 MANIFEST = "manifest.json"
 PRUNED = "pruned.json"
@@ -125,17 +125,27 @@ def listed_files(folder: Path) -> dict[str, FileEntry]:
 
 
 def damage(folder: Path, manifest: Manifest, read_files: bool = False) -> str | None:
-    """The first file that is missing or has another size (or, with `read_files`, other content)."""
+    """Names the first file that is missing or damaged.
+
+    Unless `read_files` asks for all, large files are read only if they were written to or copied after the commit.
+    Shards are not: each of their samples is checked as it is read.
+    """
+    stored, suspects = folder / MANIFEST, {}
+    committed = stored.stat().st_mtime_ns if stored.exists() else 0
     for name, entry in manifest.files.items():
         path = folder / name
         if not path.is_file():
             return f"{path} is missing"
-        if path.stat().st_size != entry.size or (read_files and describe(path) != entry):
+        status, is_small = path.stat(), path.suffix in (".json", ".jinja") and path.name != MANIFEST
+        if status.st_size != entry.size or ((read_files or is_small) and describe(path) != entry):
             return f"{path} is damaged"
+        if path.suffix == ".parquet" and status.st_ctime_ns > committed and not read_files:
+            suspects[path] = entry.checksum
         inner = read_manifest(path.parent) if path.name == MANIFEST else None
         if inner and (found := damage(path.parent, inner, read_files)):
             return found
-    return None
+    checksums = zip(suspects, content_checksums(suspects, folder / ".checked") if suspects else (), strict=True)
+    return next((f"{path} is damaged" for path, checksum in checksums if checksum != suspects[path]), None)
 
 
 def why_outdated(folder: Path, format: Format, fingerprint: Fingerprint) -> str | None:

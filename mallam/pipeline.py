@@ -11,6 +11,7 @@ from .config import RunConfig
 from .config.load import save_config
 from .console import human_seconds, say
 from .errors import UserError, nearest_hint
+from .inputs import listing_once
 from .ledger import DOCUMENT_FOLDERS
 from .manifest import PRUNED
 from .rules import announce_missed_changes
@@ -32,8 +33,8 @@ STAGES = {
     "scrape": ("scraping.stage", ()),
     "clean": ("dedup.cleaning.stage", ("scrape",)),
     "dedup": ("dedup.duplicates.stage", ("clean",)),
-    "tokenizer": ("tokenizer.training.stage", ("dedup",)),
-    "pack": ("tokenizer.packing.stage", ("dedup", "tokenizer")),
+    "tokenizer": ("tokenizer.training", ("dedup",)),
+    "pack": ("tokenizer.packing", ("dedup", "tokenizer")),
     "train": ("pretrain.stage", ("pack",)),
     "eval": ("pretrain.evaluation.stage", ("train",)),
     "export": ("pretrain.release.stage", ("train",)),
@@ -78,6 +79,7 @@ def reason_to_run(config: RunConfig, name: str, earlier: Mapping[str, str | None
     return stage(name).why_outdated(config) or (f"if {waiting[0]} changes its output" if follows else None)
 
 
+@listing_once()
 def outdated(config: RunConfig, names: Iterable[str]) -> dict[str, str | None]:
     reasons: dict[str, str | None] = {}
     for name in names:
@@ -85,6 +87,7 @@ def outdated(config: RunConfig, names: Iterable[str]) -> dict[str, str | None]:
     return reasons
 
 
+@listing_once()
 def run_stage(name: str, config: RunConfig, **options: Any) -> None:
     """One stage, as its own command runs it. `options` go to the stage's `run`."""
     stage(name).check(config)
@@ -139,6 +142,7 @@ def _restore_pruned_inputs(name: str, config: RunConfig) -> None:
             _run_checked(earlier, config)
 
 
+@listing_once()
 def run(config: RunConfig, until: str | None = None) -> list[str]:
     """Runs every stage that is out of date, in order, and returns their names."""
     done, names = [], checked_stages(config, until)

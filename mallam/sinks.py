@@ -24,6 +24,7 @@ from .ledger import DOCUMENTS, Ledger, commit_sources
 from .manifest import MANIFEST, PRUNED, Fingerprint, why_outdated
 from .output import Output, Part
 from .readers import InputFile
+from .stage import Sink
 
 # mallam writes --out and its drops together. An --out that is this much newer has been replaced or edited since.
 _WRITTEN_TOGETHER_SECONDS = 60
@@ -45,18 +46,13 @@ class Result:
         return cls(kept, dropped, ledger_of(received, kept, dropped), details)
 
 
-class FolderSink:
-    """A stage's folder in a run: each source is a subfolder that is committed by itself."""
-
-    takes_lines = False
+class FolderSink(Sink):
+    """A document stage's folder in a run: each source is a subfolder of Parquet parts, committed by itself."""
 
     def __init__(self, folder: Path, only: str = "") -> None:
         """With `only`, just that source is leased, and others may be written meanwhile."""
-        self.folder, self.leased = folder, folder / only
-
-    @staticmethod
-    def store(result: Result, number: int, scratch: Path) -> Part:
-        return write_part(scratch, number, result.ledger.received, result.kept, result.dropped, result.details)
+        super().__init__(folder, DOCUMENTS)
+        self.leased, self.store = folder / only, _write_part
 
     def open(self, source: str, fingerprint: Fingerprint, lease: Lease) -> Output | None:
         folder = self.folder / source
@@ -72,11 +68,12 @@ class FolderSink:
     def commit(self, lease: Lease, sources: list[str], fingerprint: Fingerprint) -> None:
         commit_sources(lease, fingerprint, sources)
 
-    def close(self, error: BaseException | None) -> None:
-        """Finished parts stay for the next attempt."""
+
+def _write_part(result: Result, number: int, scratch: Path) -> Part:
+    return write_part(scratch, number, result.ledger.received, result.kept, result.dropped, result.details)
 
 
-class FileSink:
+class FileSink(Sink):
     """The --out file and its drops. Until the commit they grow in a work folder beside it, where a rerun finds them."""
 
     def __init__(
@@ -86,7 +83,7 @@ class FileSink:
         self.out = expand_home(Path(out))
         self.dropped_out = writers.beside(self.out, "dropped")
         _check_out(self.out, inputs)
-        self.leased = self.out.with_name(f".{self.out.name}.work")
+        super().__init__(self.out.with_name(f".{self.out.name}.work"), DOCUMENTS)
         self._suffix, self._schemas = writers.suffix_of(self.out).lower(), (SCHEMA, dropped_schema)
         self.takes_lines = self._suffix != ".parquet"
         self.store = partial(_encode, self._suffix)

@@ -6,6 +6,7 @@ lease, skips what is up to date or finished, spreads the pieces over the workers
 """
 
 import contextlib
+import pickle
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,10 +17,13 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from .console import Progress
 from .executor import Executor
+from .files import atomic_file, digest_of
 from .lease import Lease
 from .ledger import Ledger
-from .manifest import Fingerprint
-from .output import Part
+from .manifest import Fingerprint, Format
+from .output import Output, Part
+
+_SAVED = ".passes"
 
 Store = Callable[[Any, int, Path], Any]
 """In a worker, turns a function's result, the piece's number and the scratch folder into what `add` takes."""
@@ -40,22 +44,31 @@ class SourceOutput(Protocol):
     def add(self, key: str, part: Any) -> None: ...
 
 
-class Sink(Protocol):
-    @property
-    def leased(self) -> Path:
-        """The folder whose lease keeps other writers out."""
+class Sink:
+    """A folder with a subfolder for each source. Subclasses say how results are stored and committed."""
 
-    @property
-    def store(self) -> Store: ...
+    def __init__(self, folder: Path, format: Format) -> None:
+        self.folder, self.format = folder, format
+        self.leased = folder
+        """The folder whose lease keeps other writers out."""
+        self.store: Store = _as_it_is
 
     def open(self, source: str, fingerprint: Fingerprint, lease: Lease) -> SourceOutput | None:
         """Returns None if the source's committed output is up to date."""
+        return Output(self.folder / source, self.format, fingerprint, lease)
 
-    def commit_source(self, output: Any, details: Mapping[str, Any]) -> None: ...
+    def commit_source(self, output: Any, details: Mapping[str, Any]) -> None:
+        output.commit(details)
 
-    def commit(self, lease: Lease, sources: list[str], fingerprint: Fingerprint) -> None: ...
+    def commit(self, lease: Lease, sources: list[str], fingerprint: Fingerprint) -> None:
+        """Publishes the whole, where that takes more than committing each source."""
 
-    def close(self, error: BaseException | None) -> None: ...
+    def close(self, error: BaseException | None) -> None:
+        """Ends the attempt. Finished parts stay for the next one."""
+
+
+def _as_it_is(result: Any, number: int, scratch: Path) -> Any:
+    return result
 
 
 class Job(NamedTuple):
@@ -66,6 +79,8 @@ class Job(NamedTuple):
     pieces: Iterable[Sized]
     first: int = 0
     """The number of the first piece, for a source that skips its finished pieces itself."""
+    key: str = ""
+    """A digest of all that decides the results. With one, `map` saves them so that a killed pass resumes."""
 
 
 class Runner:
@@ -86,6 +101,8 @@ class Runner:
         return self
 
     def __exit__(self, *failure: Any) -> None:
+        if failure[0] is None:
+            shutil.rmtree(self.lease.folder / _SAVED, ignore_errors=True)
         self._stack.__exit__(*failure)
 
     @cached_property
@@ -105,14 +122,15 @@ class Runner:
         return output is not None
 
     def map(self, label: str, jobs: Iterable[Job], total: int | None) -> Iterator[tuple[str, Any]]:
-        """A pass that stores nothing: yields each piece's source and result, in order."""
+        """A pass that gives the sink nothing: yields each piece's source and result, in order."""
         running = deque[tuple[str, int]]()
 
-        def tasks() -> Iterator[tuple[Callable[[Any], Any], Sized]]:
+        def tasks() -> Iterator[_Pass]:
             for job in jobs:
-                for piece in job.pieces:
+                for number, piece in enumerate(job.pieces):
                     running.append((job.source, piece.size))
-                    yield job.function, piece
+                    saved = self.lease.folder / _SAVED / digest_of([job.key, job.source, number]) if job.key else None
+                    yield job.function, piece, saved
 
         with Progress(label, total) as progress:
             for result in self.executor.map(_apply, tasks()):
@@ -169,9 +187,18 @@ class _Task(NamedTuple):
     scratch: Path
 
 
-def _apply(task: tuple[Callable[[Any], Any], Sized]) -> Any:
-    function, piece = task
-    return function(piece)
+_Pass = tuple[Callable[[Any], Any], Sized, Path | None]
+
+
+def _apply(task: _Pass) -> Any:
+    function, piece, saved = task
+    if saved and saved.exists():
+        return pickle.loads(saved.read_bytes())
+    result = function(piece)
+    if saved:
+        with atomic_file(saved) as file:
+            pickle.dump(result, file)
+    return result
 
 
 def _work(task: _Task) -> Any:

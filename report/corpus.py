@@ -35,7 +35,7 @@ def corpus(config: RunConfig) -> dict[str, Any]:
 
 def _funnel(stages: dict[str, dict[str, SourceFolder]], data_dir: Path) -> list[dict[str, Any]]:
     catalog = read_catalog(data_dir / "shards")
-    packed = catalog.sources if catalog else {}
+    packed = catalog.train_counts() if catalog else {}
     rows = []
     for name in {**stages["scrape"], **packed}:
         ledgers = {stage: sources[name].ledger for stage, sources in stages.items() if name in sources}
@@ -45,9 +45,9 @@ def _funnel(stages: dict[str, dict[str, SourceFolder]], data_dir: Path) -> list[
                 "name": name,
                 "read": ledgers["scrape"].received if "scrape" in ledgers else None,
                 **{stage: ledgers[stage].kept if stage in ledgers else None for stage in stages},
-                "kept": last.kept if last else packed[name].train.documents,
-                "bytes": last.kept_bytes if last else packed[name].train.text_bytes,
-                "tokens": packed[name].train.tokens if name in packed else None,
+                "kept": last.kept if last else packed[name].documents,
+                "bytes": last.kept_bytes if last else packed[name].text_bytes,
+                "tokens": packed[name].tokens if name in packed else None,
             }
         )
     return rows

@@ -1,7 +1,7 @@
 """From a step to its documents, and from a document to its fate."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from mallam import runlog
 from mallam.config import RunConfig
 from mallam.errors import UserError
 from mallam.shards import DataOrder, Shards, documents_of, read_catalog, run_shards, samples_of
+from mallam.shards.catalog import source_of
 from mallam.shards.order import Phase
 
 from .tables import Connection, connect, pruned_stages, records
@@ -54,7 +55,7 @@ def step_documents(config: RunConfig, step: int, attempt: int | None = None) -> 
     with connect(config, logs=False) as connection:
         known = _by_id(connection, [piece["id"] for piece in pieces])
     unknown = {"url": None, "text": None, "shared_id": False}
-    return [piece | known.get((piece["source"], piece["id"]), unknown) for piece in pieces]
+    return [piece | known.get((source_of(piece["source"], shards.sources), piece["id"]), unknown) for piece in pieces]
 
 
 def _by_id(connection: Connection, ids: list[str]) -> dict[tuple[str, str], dict[str, Any]]:
@@ -76,7 +77,7 @@ def document_fates(config: RunConfig, column: str, value: str) -> list[dict[str,
     pruned = pruned_stages(config.data_dir)
     catalog = read_catalog(config.data_dir / "shards")
     if column == "id" and catalog and ("dedup" in pruned or not fates):  # the shards know their ids by themselves
-        fates += [{"source": name, "id": value, "url": None, "fate": "unknown"} for name in catalog.sources]
+        fates += [{"source": name, "id": value, "url": None, "fate": "unknown"} for name in catalog.train_counts()]
     if catalog or config.train.shards:
         _follow_into_training(config, [fate for fate in fates if fate["fate"] in ("kept", "unknown")])
     if not (fates := [fate for fate in fates if fate["fate"] != "unknown"]):
@@ -103,10 +104,11 @@ def _kept(connection: Connection, column: str, value: str) -> list[dict[str, Any
 
 def _follow_into_training(config: RunConfig, fates: list[dict[str, Any]]) -> None:
     shards = run_shards(config)
-    for fate in (fate for fate in fates if fate["source"] in shards.sources):
-        source = shards.sources[fate["source"]]
+    for fate, (name, source) in product(fates, shards.sources.items()):
+        if source_of(name, shards.sources) != fate["source"]:
+            continue
         if samples := sorted({piece.sample for piece in samples_of(source.train, fate["id"])}):
-            steps = sorted(set(_steps_with(config, shards, fate["source"], samples)))
+            steps = sorted(set(_steps_with(config, shards, name, samples)))
             fate |= {"fate": "trained" if steps else "packed", "samples": samples, "steps": steps}
         elif samples_of(source.held_out, fate["id"]):
             fate["fate"] = "held_out"

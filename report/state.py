@@ -10,6 +10,7 @@ from mallam import pipeline, runlog
 from mallam.config import RunConfig
 from mallam.console import human_seconds, say, table
 from mallam.errors import UserError
+from mallam.inputs import listing_once
 from mallam.lease import seems_held
 from mallam.ledger import DOCUMENT_FOLDERS
 
@@ -22,6 +23,7 @@ _INCIDENTS_PRINTED = 5
 _FOLDERS = DOCUMENT_FOLDERS | {"pack": "shards", "export": "model", "finetune": "finetune/train"}
 
 
+@listing_once()
 def status(config: RunConfig) -> dict[str, Any]:
     """{"stages": [...], "training": {...} or None}, as `mallam status --json` prints it."""
     return {"stages": _stages(config), "training": _training(config)}

@@ -5,6 +5,7 @@ from pathlib import Path
 from mallam.config import RunConfig
 from mallam.config.sources import Source
 from mallam.files import content_checksums, digest_of
+from mallam.inputs import remembered
 from mallam.ledger import DOCUMENTS
 from mallam.manifest import PRUNED, Fingerprint, why_outdated
 from mallam.readers import InputFile, find_files
@@ -39,7 +40,8 @@ def must_fetch(config: RunConfig, name: str) -> bool:
 
 
 def local_files(source: Source) -> list[InputFile]:
-    return find_files([source.dataset] if isinstance(source.dataset, Path) else source.path, portable=True)
+    patterns = (source.dataset,) if isinstance(source.dataset, Path) else tuple(source.path)
+    return remembered(patterns, lambda: find_files(patterns, portable=True))
 
 
 def fingerprint(config: RunConfig, name: str, warcs: dict[str, int] | None = None) -> Fingerprint:
@@ -49,12 +51,17 @@ def fingerprint(config: RunConfig, name: str, warcs: dict[str, int] | None = Non
     if is_crawled(source):
         inputs["its crawl"] = digest_of(stored_warcs(crawls_folder(config) / name) if warcs is None else warcs)
     elif files := local_files(source):
-        checksums = content_checksums((file.path for file in files), documents_folder(config) / name / ".checksums")
-        inputs["its input"] = digest_of([[file.name, sum] for file, sum in zip(files, checksums, strict=True)])
+        memory = documents_folder(config) / name / ".checksums"
+        inputs["its input"] = remembered((memory, source.dataset, *source.path), lambda: _digest(files, memory))
         settings.pop("dataset", None)
         settings |= {"profile": "code"} if source.profile == "code" else {}  # then HTML is code, not a page
     folder = documents_folder(config) / name
     return wanted_fingerprint(config, "scrape", folder, Fingerprint(settings, inputs), source)
+
+
+def _digest(files: list[InputFile], memory: Path) -> str:
+    checksums = content_checksums((file.path for file in files), memory)
+    return digest_of([[file.name, checksum] for file, checksum in zip(files, checksums, strict=True)])
 
 
 def why_source_outdated(config: RunConfig, name: str, pruned_is_fine: bool = False) -> str | None:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .packing.standalone import pack
+    from .packing import pack
     from .pruning import prune
     from .pushing import push
-    from .training.standalone import train_tokenizer
+    from .training import train_tokenizer
 
 __all__ = ["pack", "prune", "push", "train_tokenizer"]
 __getattr__ = exports(
     __name__,
-    {"pack": ".packing.standalone", "prune": ".pruning", "push": ".pushing", "train_tokenizer": ".training.standalone"},
+    {"pack": ".packing", "prune": ".pruning", "push": ".pushing", "train_tokenizer": ".training"},
 )

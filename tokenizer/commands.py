@@ -1,4 +1,4 @@
-"""`mallam push` and `mallam prune`."""
+"""`mallam tokenizer`, `pack`, `push` and `prune`."""
 
 from typing import Annotated
 
@@ -6,6 +6,77 @@ import typer
 
 from mallam import options
 from mallam.console import human_bytes, say
+from mallam.errors import UserError
+
+
+def tokenizer(
+    files: options.FilesArgument = None,
+    out: options.OutOption = None,
+    config: options.ConfigOption = None,
+    set_: options.SetOption = None,
+    retrain: Annotated[bool, typer.Option("--retrain", help="Train anew, on the text as it is now.")] = False,
+    vocab_size: Annotated[str | None, typer.Option(help="Tokens in the vocabulary.  [default: 32000]")] = None,
+    kind: Annotated[str | None, typer.Option(help="byte_level (the default) or sentencepiece.")] = None,
+    sample_size: Annotated[str | None, typer.Option(help="The most text to train on.  [default: 200MB]")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Above 1, small languages count for more.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides the sample.")] = None,
+    compare: Annotated[
+        list[str] | None, typer.Option(help="Another tokenizer to measure: a folder, a file or a Hub name.")
+    ] = None,
+    text_field: options.TextFieldOption = None,
+    encoding: options.EncodingOption = None,
+    skip_bad_rows: options.SkipBadRowsOption = False,
+    workers: options.WorkersOption = None,
+) -> None:
+    """Train a BPE tokenizer, and measure it on held-out text."""
+    settings = options.given(
+        vocab_size=vocab_size, kind=kind, sample_size=sample_size, temperature=temperature, seed=seed, compare=compare
+    )
+    reading = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    if options.stands_alone(files, out, config, set_):
+        from .training import train_tokenizer
+
+        assert files and out
+        train_tokenizer(files, out, retrain=retrain, workers=workers, **settings, **reading)
+    else:
+        from mallam import pipeline
+
+        overrides = [*(set_ or ()), *options.as_overrides("tokenizer", settings, reading, workers)]
+        pipeline.run_stage("tokenizer", options.run_config(config, overrides), retrain=retrain)
+
+
+def pack(
+    files: options.FilesArgument = None,
+    out: options.OutOption = None,
+    config: options.ConfigOption = None,
+    set_: options.SetOption = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's folder or Hub name.")] = None,
+    context: Annotated[int | None, typer.Option(help="Tokens in a sample.  [default: 4096]")] = None,
+    method: Annotated[str | None, typer.Option(help="best_fit (the default) or concatenate.")] = None,
+    shard_size: Annotated[str | None, typer.Option(help="The most that a shard holds.  [default: 64MiB]")] = None,
+    compression: Annotated[str | None, typer.Option(help="zstd, to compress the shards.")] = None,
+    held_out: Annotated[float | None, typer.Option(help="The share of documents to hold out, such as 0.01.")] = None,
+    text_field: options.TextFieldOption = None,
+    encoding: options.EncodingOption = None,
+    skip_bad_rows: options.SkipBadRowsOption = False,
+    workers: options.WorkersOption = None,
+) -> None:
+    """Encode documents and pack them into MDS shards."""
+    settings = options.given(context=context, method=method, shard_size=shard_size, compression=compression)
+    settings |= {} if held_out is None else {"held_out": {"fraction": held_out}}
+    alone = options.given(tokenizer=tokenizer, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    if options.stands_alone(files, out, config, set_):
+        if tokenizer is None:
+            raise UserError("Name a tokenizer with --tokenizer DIR. `mallam tokenizer FILE... --out DIR` makes one.")
+        from . import packing
+
+        assert files and out
+        packing.pack(files, out, workers=workers, **settings, **alone)
+    else:
+        from mallam import pipeline
+
+        overrides = [*(set_ or ()), *options.as_overrides("pack", settings, alone, workers)]
+        pipeline.run_stage("pack", options.run_config(config, overrides))
 
 
 def push(

@@ -1,4 +1,4 @@
-"""Tokenizers that already exist: in a folder, on the Hub or in a bucket."""
+"""Tokenizer folders: what they hold, and fetching one from a path, the Hub or a bucket. No heavy imports."""
 
 import contextlib
 import json
@@ -8,8 +8,15 @@ from pathlib import Path
 
 from mallam.console import warn
 from mallam.errors import UserError
+from mallam.files import describe, digest_of, read_json
+from mallam.hub_names import HUB_NAME, HUB_PREFIX, existing_folder_or_hub_name
+from mallam.manifest import MANIFEST, Format, damage, read_manifest
 from mallam.shards import remote
 
+TOKENIZER = Format("tokenizer", 1)
+COMPARISON = Format("tokenizer comparison", 1)
+COMPARISON_FILE = "comparison.json"
+"""Beside the manifest but not in it: a new comparison is no new tokenizer."""
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 PROBES = [
     "Harga <s>RM50</s> jadi RM1234.50,\r\n\tkata O'Neil.   I'LL  pergi \n\n",
@@ -30,27 +37,52 @@ def is_ready(folder: Path) -> bool:
     return settings.get("tokenizer_class") in _PLAIN_CLASSES and (folder / "tokenizer.json").is_file()
 
 
-def check_name(name: str) -> None:
-    if remote.is_remote(name):
+def tokenizer_digest(folder: Path) -> str:
+    return digest_of([describe(folder / name).checksum for name in FILES if (folder / name).is_file()])
+
+
+def check_folder(folder: Path) -> bool:
+    """Returns whether mallam made the folder. If so, refuses a newer format or a damaged file."""
+    recorded = read_json(path) if (path := folder / MANIFEST).is_file() else None
+    if not isinstance(recorded, dict) or recorded.get("format") != TOKENIZER.name:
+        return False
+    if (manifest := read_manifest(folder, TOKENIZER)) and (problem := damage(folder, manifest, read_files=True)):
+        raise UserError(
+            f"{problem}. Restore it from a copy, or make the tokenizer again. If you edited it on purpose, use a copy "
+            f"of the folder without its {MANIFEST}."
+        )
+    return True
+
+
+def label(name: Path | str) -> str:
+    """What stored files call a tokenizer: never a whole path of this machine."""
+    if isinstance(name, Path):
+        return "/".join(name.parts[1:][-2:])
+    return hub_name if HUB_NAME.fullmatch(hub_name := name.removeprefix(HUB_PREFIX)) else name
+
+
+def locate(name: Path | str) -> Path | str:
+    """Returns an existing path, a bucket's URL or a Hub name. A mistyped path is refused, not looked up on the Hub."""
+    if isinstance(name, str) and remote.is_remote(label(name)):
         remote.check_url(name)
-    elif name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
-        raise UserError(f"The tokenizer {name} does not exist. Name a folder that holds one, or a Hub repository.")
+        return name
+    return existing_folder_or_hub_name(name)
 
 
-def fetch(name: str, target: Path, for_training: bool = True) -> list[str]:
+def fetch(name: Path | str, target: Path, for_training: bool = True) -> list[str]:
     """Puts the tokenizer into `target`, and returns the names of its files."""
-    check_name(name)
+    place = locate(name)
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(name).expanduser()
-        if remote.is_remote(name):
-            folder = _download(name, Path(scratch))
-        elif folder.is_file():
-            if folder.suffix == ".json" and folder.name not in FILES:
-                raise UserError(f"Cannot use {name} alone. Name a folder with {FILES[0]} and {FILES[1]}.")
-            folder = folder.parent
-        if not is_ready(folder):
-            folder = _convert(str(folder) if folder.is_dir() else name, Path(scratch, "converted"))
+        converted = Path(scratch, "converted")
+        if isinstance(place, str):
+            folder = _download(place, Path(scratch)) if remote.is_remote(place) else _convert(place, converted)
+        elif place.is_file() and place.suffix == ".json" and place.name not in FILES:
+            raise UserError(f"Cannot use {name} alone. Name a folder with {FILES[0]} and {FILES[1]}.")
+        else:
+            check_folder(folder := place.parent if place.is_file() else place)
+        if folder != converted and not is_ready(folder):
+            folder = _convert(str(folder), converted)
         names = [file for file in FILES if (folder / file).is_file()]
         for file in names:
             shutil.copyfile(folder / file, target / file)
@@ -59,7 +91,7 @@ def fetch(name: str, target: Path, for_training: bool = True) -> list[str]:
     return names
 
 
-def check_usable(name: str, folder: Path) -> None:
+def check_usable(name: Path | str, folder: Path) -> None:
     from mallam.shards import Encoder
 
     try:

@@ -1,12 +1,16 @@
-"""Which documents are held out: in each source, those whose text has the lowest hash.
+"""Which documents are held out: in each source, those with the lowest hash. The tokenizer and `pack` both ask here.
 
-The tokenizer and `pack` both ask here, so that they keep away from the same documents.
+In a run the hash is of the id, and the documents that clean and dedup dropped take part in the ranking. Neither
+changes with the cleaning, so two runs that clean differently hold out the same documents. Files that are packed alone
+may hold copies, which must stay on one side, so there the hash is of the text.
 """
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,81 +19,129 @@ import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from mallam.config.data import HeldOutConfig
-from mallam.console import Progress
-from mallam.executor import Executor
+from mallam.documents import utf8_texts
+from mallam.files import digest_of
+from mallam.inputs import Input, StoredPiece, total_size
+from mallam.ledger import committed_sources
+from mallam.stage import Job, Runner
 
 from .languages import with_languages
-from .windows import Corpus, Window, utf8_texts
+from .windows import Window, windows
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class Rule:
+    """Documents whose key is below `limit` are held out."""
+
+    settings: HeldOutConfig
+    column: str
     limit: int = 0
-    """Documents whose key is below this are held out."""
-    documents: pa.Table | None = None
+
+    def keys(self, table: pa.Table) -> npt.NDArray[np.int64]:
+        """Long documents come last, so that one book cannot use up the cap."""
+        hashes = (xxh3_64_intdigest(value) >> 2 for value in utf8_texts(table, self.column))
+        is_long = pc.binary_length(table["text"]).to_numpy() > self.settings.max_bytes // 16
+        return np.asarray(np.fromiter(hashes, np.int64, len(table)) | is_long.astype(np.int64) << 62)
+
+    def training(self, table: pa.Table) -> pa.Table:
+        return table.filter(self.keys(table) >= self.limit) if self.limit else table
+
+
+class Candidates(NamedTuple):
+    """A source to choose from."""
+
+    source: Input
+    windows: Callable[[], Iterable[Window]]
+    rule: Rule
+    dropped: Sequence[StoredPiece] = ()
+
+
+class HeldOut(NamedTuple):
+    rule: Rule
+    documents: pa.Table | None
+    language_bytes: Counter[str]
+    """Of all the source's documents, if that was asked for."""
+
+
+def candidates(source: Input, settings: HeldOutConfig, data_dir: Path | None) -> Candidates:
+    """`data_dir` is that of the run, or None for a choice by text."""
+    if data_dir is None:
+        return Candidates(source, partial(windows, source), Rule(settings, "text"))
+    stages = [committed_sources(data_dir / stage, [source.name]) or {} for stage in ("clean", "dedup")]
+    parts = [part for stage in stages if source.name in stage for part in stage[source.name].dropped_parts.items()]
+    dropped = [StoredPiece(path, entry, 0) for path, entry in parts]
+    return Candidates(source, partial(windows, source), Rule(settings, "id"), dropped)
+
+
+def choose(runner: Runner, sources: Sequence[Candidates], languages: bool = False) -> dict[str, HeldOut]:
+    """Finds each source's held-out documents, in one pass over it."""
+    surveys = {each.source.name: _Survey(each.rule) for each in sources}
+    wanted = [each for each in sources if languages or each.rule.settings.fraction]
+    for name, found in runner.map("surveying", _jobs(wanted, languages), total_size(each.source for each in wanted)):
+        surveys[name].add(found)
+    chosen = {name: survey.held_out() for name, survey in surveys.items()}
+    # Ids that all repeat, or cleaning that left very little, can give none of a source or most of it.
+    if unfit := [each for each in sources if each.rule.column == "id" and not surveys[each.source.name].is_fair()]:
+        by_text = [each._replace(rule=replace(each.rule, column="text"), dropped=()) for each in unfit]
+        chosen |= choose(runner, by_text, languages)
+    return chosen
+
+
+def _jobs(sources: Iterable[Candidates], languages: bool) -> Iterator[Job]:
+    for source, own_windows, rule, dropped in sources:
+        key = digest_of([source.digest, rule.settings.model_dump(), rule.column, languages])
+        yield Job(source.name, partial(_survey, rule, languages, True), own_windows(), key=key)
+        yield Job(source.name, partial(_survey, rule, False, False), (Window(0, 0, (part,)) for part in dropped))
 
 
 @dataclass
-class Survey:
+class _Survey:
     """What a pass over a source, or over one window of it, found."""
 
-    documents: int = 0
+    rule: Rule
+    ranked: int = 0
+    kept: int = 0
     language_bytes: Counter[str] = field(default_factory=Counter)
     lowest: pa.Table | None = None
     """By rising key: all the documents that fit under the cap, and the next one."""
 
-    def add(self, other: "Survey", settings: HeldOutConfig) -> None:
-        self.documents += other.documents
+    def add(self, other: "_Survey") -> None:
+        self.ranked, self.kept = self.ranked + other.ranked, self.kept + other.kept
         self.language_bytes += other.language_bytes
         both = pa.concat_tables(table for table in (self.lowest, other.lowest) if table is not None)
-        self.lowest = _lowest(both, settings)
+        self.lowest = _lowest(both, self.rule.settings)
 
-    def held_out(self, settings: HeldOutConfig) -> HeldOut:
-        if self.lowest is None or not (count := wanted(self.documents, settings)):
-            return HeldOut()
-        # Copies of a text share a key, so they are held out together or not at all.
-        limit = self.lowest["key"][min(count, len(self.lowest) - 1)]
-        chosen = self.lowest.filter(pc.less(self.lowest["key"], limit)).drop_columns("key")
-        return HeldOut(limit.as_py(), with_languages(chosen))
+    def held_out(self) -> HeldOut:
+        limit, chosen = self._chosen()
+        documents = None if chosen is None else with_languages(chosen.drop_columns(["key", "kept"]))
+        return HeldOut(replace(self.rule, limit=limit), documents, self.language_bytes)
+
+    def is_fair(self) -> bool:
+        count = len(self._chosen()[1] or ())
+        return 2 * count <= self.kept and bool(count or not _wanted(self.kept, self.rule.settings))
+
+    def _chosen(self) -> tuple[int, pa.Table | None]:
+        if self.lowest is None or not (count := _wanted(self.ranked, self.rule.settings)):
+            return 0, None
+        limit = self.lowest["key"][min(count, len(self.lowest) - 1)]  # equal keys stay on one side
+        return limit.as_py(), self.lowest.filter(pc.and_(pc.less(self.lowest["key"], limit), self.lowest["kept"]))
 
 
-def wanted(documents: int, settings: HeldOutConfig) -> int:
+def _wanted(documents: int, settings: HeldOutConfig) -> int:
     if not settings.fraction:
         return 0
     return min(max(round(documents * settings.fraction), settings.min_documents), documents // 4)
 
 
-def keys(table: pa.Table, settings: HeldOutConfig) -> npt.NDArray[np.int64]:
-    """Long documents come last, so that one book cannot use up the cap."""
-    long = settings.max_bytes // 16
-    values = (xxh3_64_intdigest(text) >> 2 | (len(text) > long) << 62 for text in utf8_texts(table))
-    return np.fromiter(values, np.int64, len(table))
-
-
-def without_held_out(table: pa.Table, limit: int, settings: HeldOutConfig) -> pa.Table:
-    return table.filter(keys(table, settings) >= limit) if limit else table
-
-
-def survey(
-    corpus: Corpus, names: Iterable[str], settings: HeldOutConfig, executor: Executor, languages: bool = False
-) -> dict[str, Survey]:
-    surveys = {name: Survey() for name in names}
-    work = partial(_survey_window, settings, languages)
-    with Progress("surveying", corpus.size(surveys)) as progress:
-        for source, size, found in executor.map(work, corpus.windows(surveys)):
-            surveys[source].add(found, settings)
-            progress.advance(size)
-    return surveys
-
-
-def _survey_window(settings: HeldOutConfig, languages: bool, window: Window) -> tuple[str, int, Survey]:
+def _survey(rule: Rule, languages: bool, kept: bool, window: Window) -> _Survey:
     table = window.read()
-    found = Survey(len(table), lowest=_lowest(table.append_column("key", [keys(table, settings)]), settings))
+    ranked = table.append_column("key", [rule.keys(table)]).append_column("kept", [np.full(len(table), kept)])
+    found = _Survey(rule, len(table), len(table) * kept, lowest=_lowest(ranked, rule.settings))
     if languages:
         sizes = pc.binary_length(table["text"]).to_pylist()
         for language, size in zip(with_languages(table)["lang"].to_pylist(), sizes, strict=True):
             found.language_bytes[language] += size
-    return window.source, window.size, found
+    return found
 
 
 def _lowest(table: pa.Table, settings: HeldOutConfig) -> pa.Table:

@@ -2,10 +2,8 @@
 
 import pyarrow as pa
 
-from mallam.documents import with_column
+from mallam.documents import utf8_texts, with_column
 from mallam.language_codes import UNKNOWN, standard_code
-
-from .windows import utf8_texts
 
 _DETECTED_BYTES = 600
 

@@ -10,7 +10,7 @@ from mallam.files import write_json
 from mallam.lease import Lease
 from mallam.ledger import committed_sources
 from mallam.manifest import MANIFEST, PRUNED
-from mallam.shards.catalog import read_catalog
+from mallam.shards.catalog import read_catalog, source_of
 
 _MARK = {"format": "pruned", "version": 1}
 
@@ -52,7 +52,9 @@ def _remove_unlisted(folder: Path, dry_run: bool) -> int:
         catalog = read_catalog(folder)
         assert catalog is not None
         sources = [path.parent for path in folder.glob(f"*/{MANIFEST}")]
-        return _remove([source for source in sources if source.name not in catalog.sources], dry_run)
+        return _remove(
+            [source for source in sources if source_of(source.name, catalog.sources) not in catalog.sources], dry_run
+        )
 
 
 def _remove(folders: list[Path], dry_run: bool) -> int:

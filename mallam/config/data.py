@@ -5,9 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 from ..errors import nearest_hint
+from ..hub_names import HUB_PREFIX, folder_or_hub_name
 from .base import ConfigPath, Count, Section, Several, Size, resolve_path
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -214,13 +223,13 @@ class DedupConfig(Section):
 
 
 def _resolve_name(value: Any) -> Any:
-    """`owner/name` is a path only if it exists as one."""
+    """Returns a path, a URL, or a Hub name as hf://owner/name, which means the same from any folder."""
     if not isinstance(value, str | Path):
         return value
     if "://" in str(value):
         return str(value)
-    path = resolve_path(value)
-    return path if path.exists() or str(value).startswith((".", "~", "/")) else str(value)
+    found = folder_or_hub_name(value, getattr(value, "folder", None))
+    return found if isinstance(found, Path) else HUB_PREFIX + found
 
 
 TokenizerName = Annotated[Path | str, BeforeValidator(_resolve_name)]
@@ -232,7 +241,7 @@ class TokenizerConfig(Section):
     kind: Literal["byte_level", "sentencepiece"] = "byte_level"
     """BPE over bytes, or over characters in the SentencePiece style, with bytes for the rare ones."""
     vocab_size: Count = Field(default=32_000, ge=300, le=2**22)
-    """Tokens in the vocabulary, the special ones included."""
+    """Tokens in the vocabulary, the special ones included. With `use`, leave it out or give that tokenizer's size."""
     sample_size: Size = Field(default=200_000_000, ge=1000)
     """The most text to train on, which bounds time and memory."""
     temperature: float = Field(default=1.25, ge=1)
@@ -243,6 +252,12 @@ class TokenizerConfig(Section):
     """An existing tokenizer to take instead of training one: a folder, a Hub name, or a bucket URL."""
     compare: list[TokenizerName] = Field(default_factory=list)
     """Other tokenizers to measure beside this one, on the held-out text."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_size(self, dump: Any) -> Any:
+        """Loading the dump of a config must not make a default look like a size that the user asked for."""
+        unused = self.use is not None and "vocab_size" not in self.model_fields_set
+        return {key: value for key, value in dump(self).items() if not (unused and key == "vocab_size")}
 
 
 class HeldOutConfig(Section):
@@ -269,4 +284,5 @@ class PackConfig(Section):
     """Compresses the shards for a bucket; training then unpacks them into `train.shard_cache`."""
     held_out: HeldOutConfig = Field(default_factory=HeldOutConfig)
     keep_in_use: bool = False
-    """When a source's documents have changed but checkpoints depend on its shards, keeps those shards."""
+    """Goes on with the shards that checkpoints depend on although some of their documents have changed or gone.
+    New documents are packed and trained on in either case."""

@@ -1,6 +1,6 @@
 """What a shards folder holds, as its manifest records it. Nothing heavy is imported here."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -65,6 +65,25 @@ class Catalog:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         sources = {name: SourceSummary.from_json(source) for name, source in stored["sources"].items()}
         return cls(stored["context"], Vocabulary(**stored["vocabulary"]), sources)
+
+    def train_counts(self) -> dict[str, Counts]:
+        """Each source's, its additions included."""
+        counts: dict[str, Counts] = {}
+        for name, summary in self.sources.items():
+            source = source_of(name, self.sources)
+            counts[source] = counts.get(source, Counts()) + summary.train
+        return counts
+
+
+def addition_name(source: str, number: int) -> str:
+    """The shards of the documents that a source gained while in use are a source of their own: news+1, news+2."""
+    return f"{source}+{number}" if number else source
+
+
+def source_of(name: str, sources: Container[str]) -> str:
+    """The one of `sources` that `name` is an addition to, or else `name`."""
+    source, _, number = name.rpartition("+")
+    return source if number.isdigit() and source in sources else name
 
 
 def read_catalog(folder: Path) -> Catalog | None:

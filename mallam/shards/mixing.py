@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.train import MixConfig, MixPhase
 from ..console import human_bytes
 from ..errors import UserError, nearest_hint
+from .catalog import source_of
 
 if TYPE_CHECKING:
     from .opening import Shards
@@ -50,10 +51,14 @@ def check_mix(mixes: Sequence[MixPhase], sources: Collection[str]) -> None:
 def whole_weights(mix: MixPhase, sizes: Mapping[str, int]) -> dict[str, int]:
     """Whole numbers in the asked proportions. By epochs, they are the samples of one pass over the mix."""
     if mix.weights is None:
-        epochs = {name: Fraction(str((mix.epochs or {}).get(name, 1))) for name in sizes}
+        epochs = {name: Fraction(str((mix.epochs or {}).get(source_of(name, sizes), 1))) for name in sizes}
         weights = {name: math.ceil(size * epochs[name]) for name, size in sizes.items()}
     else:
-        shares = {name: Fraction(str(weight)) for name, weight in mix.weights.items()}
+        shares = {
+            name: Fraction(str(weight)) * share
+            for source, weight in mix.weights.items()
+            for name, share in _shares_by_size(source, sizes).items()
+        }
         scale = math.lcm(*(share.denominator for share in shares.values()))
         weights = {name: int(share * scale) for name, share in shares.items()}
     for name, weight in weights.items():
@@ -62,6 +67,14 @@ def whole_weights(mix: MixPhase, sizes: Mapping[str, int]) -> dict[str, int]:
     if not any(weights.values()):
         raise UserError("There are no samples to train on. `mallam status` shows where the documents went.")
     return {name: weight for name, weight in sorted(weights.items()) if weight}
+
+
+def _shares_by_size(source: str, sizes: Mapping[str, int]) -> dict[str, Fraction]:
+    """Divides a source's weight between its first shards and its additions."""
+    own = {name: size for name, size in sizes.items() if size and source_of(name, sizes) == source}
+    total, steps = sum(own.values()), 100_000  # a common denominator keeps the whole weights small
+    shares = {name: Fraction(max(round(steps * size / total), 1), steps) for name, size in own.items()}
+    return shares or {source: Fraction(1)}
 
 
 def _check_cache(shards: "Shards", names: Collection[str], window: int | None) -> None:

@@ -15,7 +15,7 @@ from ..files import digest_of
 from ..manifest import MANIFEST
 from . import mds, remote
 from .cache import Cache, default_folder
-from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary
+from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, source_of
 from .shard import ForeignShard, Shard
 from .split import Split
 from .storage import ShardFile, read_small
@@ -90,7 +90,9 @@ def run_shards(config: "RunConfig") -> Shards:
         )
     if not train.shards and (absent := [name for name in config.sources if name not in shards.sources]):
         warn(f"{shards.location} has no shards of {', '.join(absent)}, so training leaves that out. Run `mallam run`.")
-    named = {name: source for name, source in shards.sources.items() if name in config.sources}
+    named = {
+        name: source for name, source in shards.sources.items() if source_of(name, config.sources) in config.sources
+    }
     return replace(shards, sources=named) if named and not train.shards else shards
 
 

@@ -118,7 +118,7 @@ class Option:
 
 def find_corpus(config: RunConfig) -> Corpus:
     catalog = read_catalog(Path(config.train.shards or config.data_dir / "shards"))
-    packed = {name: source.train for name, source in catalog.sources.items()} if catalog else {}
+    packed = catalog.train_counts() if catalog else {}
     if config.sources and not config.train.shards:
         packed = {name: counts for name, counts in packed.items() if name in config.sources}
         _check_names(config)

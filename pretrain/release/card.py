@@ -15,7 +15,7 @@ from mallam.files import describe, digest_of, read_json, write_json, write_text
 from mallam.hub_names import HUB_NAME
 from mallam.language_codes import CODE, UNKNOWN
 from mallam.ledger import DOCUMENT_FOLDERS, Ledger, SourceFolder, committed_sources
-from mallam.shards import read_catalog
+from mallam.shards.catalog import read_catalog, source_of
 
 from ..checkpoints import Checkpoint
 from ..evaluation import results
@@ -167,7 +167,10 @@ def _sources(config: RunConfig, checkpoint: Checkpoint, chats_license: str | Non
     catalog = read_catalog(config.data_dir / "shards")
     rows = []
     for name, samples in sorted(drawn.items(), key=lambda item: -item[1]):
-        source, packed = config.sources.get(name.partition("+")[0]), catalog.sources.get(name) if catalog else None
+        source, packed = (
+            config.sources.get(source_of(name, config.sources)),
+            catalog.sources.get(name) if catalog else None,
+        )
         terms = ((source.license if source else chats_license) or "not stated", source.credit if source else None)
         if packed and packed.digest == order["digests"].get(name):
             counts, epochs = packed.train, samples / packed.train.samples

@@ -4,7 +4,7 @@ import pytest
 
 from mallam.shards import Encoder
 from mallam.shards.encoder import CHAT_TEMPLATE, ChatRefused
-from mallam.tokenizer.training import bpe
+from mallam.tokenizer import bpe
 
 DROPS_EARLIER_THOUGHTS = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}"

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+import mallam
 from mallam.errors import UserError
 from mallam.shards import Encoder, held_out_documents, open_shards
-from mallam.tokenizer import pack, train_tokenizer, windows
-from mallam.tokenizer.packing import encoding, fast_encoder
+from mallam.tokenizer import encoding, pack, train_tokenizer, windows
 
 from .corpus import AWKWARD, contents, rows, texts, token_lists, unpacked, write_dedup, write_jsonl
 
@@ -125,9 +125,9 @@ def test_a_newer_tokenizer_is_refused_by_name(tmp_path, tokenizer):
 
 def test_the_fast_encoder_is_built_anew_only_when_memory_has_grown(tokenizer, monkeypatch):
     sizes = iter([500 << 20, 600 << 20, 700 << 20, 550 << 20])
-    monkeypatch.setattr(fast_encoder, "_resident_bytes", lambda: next(sizes))
-    monkeypatch.setattr(fast_encoder, "_BYTES_BETWEEN_LOOKS", 1)
-    encoder = fast_encoder.FastEncoder((tokenizer / "tokenizer.json").read_text())
+    monkeypatch.setattr(encoding, "_resident_bytes", lambda: next(sizes))
+    monkeypatch.setattr(encoding, "_BYTES_BETWEEN_LOOKS", 1)
+    encoder = encoding.FastEncoder((tokenizer / "tokenizer.json").read_text())
     used, results = [encoder._tokenizer], set()
     for _ in range(4):
         results.add(encoder(texts("ms", 3))[0].tobytes())
@@ -241,3 +241,27 @@ def test_padding_over_the_real_corpus_is_under_one_percent(tmp_path, shared_data
     catalog = pack(files, tmp_path / "shards", tokenizer=tmp_path / "tokenizer", workers=1)
     counts = [source.train for source in catalog.sources.values()]
     assert sum(c.tokens for c in counts) > 0.99 * 4096 * sum(c.samples for c in counts)
+
+
+def test_cleaning_moves_no_document_between_training_and_the_held_out_split(tmp_path, tokenizer, cli):
+    sources = {name: str(write_jsonl(tmp_path / f"{name}.jsonl", rows(name, 100))) for name in ("ms", "en")}
+    (tmp_path / "rules.py").write_text(
+        "def edit(row):\n    return row['id'][-1] not in '123' and row | {'text': row['text'] + '!'}\n"
+    )
+    splits = {}
+    for name, functions in {"plain": [], "strict": [f"{tmp_path}/rules.py:edit"]}.items():
+        clean = {"functions": functions, "max_loss": 1}
+        settings = {"tokenizer": {"use": tokenizer}, "clean": clean, "executor": {"workers": 1}}
+        mallam.run(mallam.RunConfig(run_dir=tmp_path / name, sources=sources, **settings), until="pack")
+        shards = open_shards(tmp_path / name / "shards").sources.values()
+        splits[name] = [{id for each in shards for id in token_lists(getattr(each, s))} for s in ("train", "held_out")]
+    (train, held_out), (strict_train, strict_held_out) = splits.values()
+    assert strict_train < train
+    assert set() < strict_held_out < held_out
+
+
+def test_a_source_whose_ids_all_repeat_is_still_held_out_from(run_file, cli, sources):
+    write_dedup(run_file.parent, {"news": [row | {"id": "1"} for row in sources["news"]]})
+    for stage in "tokenizer", "pack":
+        cli(stage, "-c", run_file)
+    assert len(held_out_documents(open_shards(run_file.parent / "shards"), "news")) == 8

@@ -14,7 +14,7 @@ from mallam.lease import Lease
 from mallam.shards import Encoder, claim_shards, data_order, open_shards, run_shards, write_shards
 from mallam.tokenizer import windows
 
-from .corpus import contents, rows, token_lists, write_dedup, write_jsonl
+from .corpus import contents, rows, token_lists, unpacked, write_dedup, write_jsonl
 
 
 def reasons(run_file, *overrides):
@@ -184,7 +184,7 @@ def test_a_source_that_is_not_packed_yet_is_named_when_a_run_opens_its_shards(pa
 def test_an_existing_tokenizer_is_taken_as_it_is_and_its_folder_may_then_go(run_file, cli, tokenizer):
     given = shutil.copytree(tokenizer, run_file.parent / "given")
     for stage in "tokenizer", "pack":
-        cli(stage, "-c", run_file, "--set", f"tokenizer.use={given}")
+        cli(stage, "-c", run_file, "--set", f"tokenizer.use={given}", "--set", "tokenizer.vocab_size=700")
     assert open_shards(run_file.parent / "shards").vocabulary == Encoder(tokenizer).vocabulary
     shutil.rmtree(given)
     assert reasons(run_file, f"tokenizer.use={given}") == [None, None]
@@ -202,3 +202,82 @@ def test_a_tokenizer_of_another_class_with_other_special_tokens_is_used(tmp_path
     cli("pack", write_jsonl(tmp_path / "a.jsonl", [text]), "--tokenizer", given, "--out", tmp_path / "out")
     [ids] = token_lists(open_shards(tmp_path / "out").sources["a"].train).values()
     assert ids == [700, *AutoTokenizer.from_pretrained(given)(text, split_special_tokens=True).input_ids, 700]
+
+
+def packed_texts(folder, name):
+    splits = (unpacked(folder / "shards", folder / "tokenizer", name, split) for split in ("train", "held_out"))
+    return sorted(text for split in splits for text in split.values())
+
+
+@pytest.mark.parametrize("method", ["best_fit", "concatenate"])
+def test_text_added_to_a_source_in_use_joins_the_mix_where_training_resumes(run_file, cli, sources, method):
+    folder, command = run_file.parent, ("pack", "-c", run_file, "--method", method)
+    cli("tokenizer", "-c", run_file)
+    cli(*command)
+    train_a_little(folder, folder)
+    before, saved = times(folder / "shards/news"), data_order(open_shards(folder / "shards"))
+    # A week's file repeats old ids, and sorts first.
+    week = [row | {"id": old["id"]} for row, old in zip(rows("ms", 40, seed=1), sources["news"], strict=False)]
+    write_dedup(folder, sources | {"news": week + sources["news"]})
+    assert "news has 40 new documents" in cli(*command).stdout
+    assert times(folder / "shards/news") == before
+    assert packed_texts(folder, "news+1") == sorted(row["text"] for row in week)
+    assert reasons(run_file, f"pack.method={method}") == [None, None]
+
+    shards = run_shards(load_config(run_file, ["sources={news: a.jsonl, forum: b.jsonl}"]))
+    order = data_order(shards, {"mix": {"news": 3, "forum": 1}}).resumed(saved.to_dict(), 30)
+    assert [order[sample] for sample in range(30)] == [saved[sample] for sample in range(30)]
+    drawn, sizes = order.drawn(100_030), {name: len(source.train) for name, source in shards.sources.items()}
+    assert drawn["news"] + drawn["news+1"] == pytest.approx(75_000, abs=40)
+    assert drawn["news+1"] / drawn["news"] == pytest.approx(sizes["news+1"] / sizes["news"], rel=0.01)
+
+    claim_shards(shards, folder)
+    write_dedup(folder, sources | {"news": week + sources["news"] + (later := rows("en", 5, seed=2))})
+    cli(*command)
+    assert packed_texts(folder, "news+2") == sorted(row["text"] for row in later)
+
+
+def test_keep_in_use_adds_new_documents_but_not_edited_ones(packed, cli, sources):
+    train_a_little(folder := packed.parent, folder)
+    edited = [row | {"text": row["text"][:-1] + " [EMAIL]"} for row in sources["news"][:20]]
+    replaced = [new | {"id": old["id"]} for new, old in zip(rows("en", 9, 3), sources["news"][20:], strict=False)]
+    write_dedup(folder, sources | {"news": edited + replaced + sources["news"][29:]})
+    assert "29 of its packed documents changed or went" in cli("pack", "-c", packed, status=2).stderr
+    cli("pack", "-c", packed, "--set", "pack.keep_in_use=true")
+    assert packed_texts(folder, "news+1") == sorted(row["text"] for row in replaced)
+
+
+def test_a_vocabulary_size_that_the_used_tokenizer_lacks_is_refused(run_file, cli, tokenizer):
+    command = "tokenizer", "-c", run_file, "--set", f"tokenizer.use={tokenizer}"
+    assert "vocab_size is 500, but" in cli(*command, status=2).stderr
+    assert not (run_file.parent / "tokenizer").exists()
+    cli(*command, "--vocab-size", 700)
+    assert "vocab_size is 32000, but" in cli(*command, "--vocab-size", 32000, status=2).stderr
+    run_file.write_text(json.dumps({"run_dir": ".", "tokenizer": {"use": str(tokenizer)}}))
+    cli("tokenizer", "-c", run_file, "--retrain")
+    cli("tokenizer", "-c", run_file.parent / "config.resolved.yaml")
+
+
+@pytest.mark.parametrize("name", ["tokeniser", "runs/frist", "models/tokenizer"])
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(run_file, cli, monkeypatch, name):
+    monkeypatch.setattr("mallam.tokenizer.existing._convert", lambda *_: pytest.fail("it asked the Hub"))
+    monkeypatch.chdir(run_file.parent)
+    text = write_jsonl(run_file.parent / "a.jsonl", ["satu"])
+    for command in (
+        ["tokenizer", "-c", run_file, "--set", f"tokenizer.use={name}"],
+        ["tokenizer", "-c", run_file, "--compare", name],
+        ["pack", text, "--tokenizer", name, "--out", "out"],
+    ):
+        assert f"{name} does not exist" in cli(*command, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["tokenizer/tokenizer.json", "shards/news/heldout/documents.parquet"])
+def test_damage_that_keeps_the_size_is_named(packed, cli, name):
+    content = bytearray((path := packed.parent / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    while path.stat().st_ctime_ns <= (packed.parent / "shards/manifest.json").stat().st_mtime_ns:
+        path.write_bytes(content)
+    assert any(f"{path} is damaged" in reason for reason in filter(None, reasons(packed)))
+    if name.startswith("tokenizer"):
+        alone = write_jsonl(packed.parent / "a.jsonl", ["satu"]), "--out", packed.parent / "out"
+        assert f"{path} is damaged" in cli("pack", *alone, "--tokenizer", path.parent, status=2).stderr

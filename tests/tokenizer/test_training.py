@@ -6,9 +6,8 @@ import pytest
 from mallam.config.data import HeldOutConfig
 from mallam.errors import UserError
 from mallam.shards import Encoder
-from mallam.tokenizer import pack, train_tokenizer, windows
-from mallam.tokenizer.training import bpe
-from mallam.tokenizer.training.sampling import MAX_REPEATS, PASSAGE_BYTES, sampling_rates
+from mallam.tokenizer import bpe, pack, train_tokenizer, windows
+from mallam.tokenizer.sampling import MAX_REPEATS, PASSAGE_BYTES, sampling_rates
 
 from .corpus import AWKWARD, WORDS, contents, rows, texts, unpacked, write_jsonl
 
@@ -174,3 +173,15 @@ def test_someone_elses_tokenizer_is_not_overwritten(tmp_path):
     with pytest.raises(UserError, match="did not make"):
         train_tokenizer(write_jsonl(tmp_path / "a.jsonl", ["saya"]), tmp_path)
     assert (tmp_path / "tokenizer.json").read_text() == "theirs"
+
+
+def test_an_interrupted_training_does_not_read_its_finished_windows_again(tmp_path, monkeypatch):
+    files = [write_jsonl(tmp_path / f"{language}.jsonl", rows(language, 40)) for language in ("ms", "ta")]
+    train_tokenizer(files, tmp_path / "calm", vocab_size=400, workers=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(bpe, "train_byte_level", lambda *_: 1 / 0)
+        train_tokenizer(files, tmp_path / "out", vocab_size=400, workers=1)
+    monkeypatch.setattr(windows.Window, "read", lambda _: pytest.fail("read again"))
+    train_tokenizer(files, tmp_path / "out", vocab_size=400, workers=1)
+    assert contents(tmp_path / "out") == contents(tmp_path / "calm")
+    assert not (tmp_path / "out/.passes").exists()

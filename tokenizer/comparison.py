@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from mallam.console import table
 from mallam.errors import UserError
 
-from .. import existing
+from . import existing
 
 OURS = "this"
 _SHOWN_LANGUAGES = 12
@@ -19,12 +19,12 @@ Codec = tuple[Callable[[list[str]], list[list[int]]], Callable[[list[int]], str]
 """Texts to ids, and one text's ids back to text."""
 
 
-def load(name: str) -> Codec:
+def load(name: Path | str) -> Codec:
     """A folder, a Hub name, a URL, a tokenizer.json, or a SentencePiece model file."""
-    path = Path(name).expanduser()
-    if path.is_file():
+    path = existing.locate(name)
+    if isinstance(path, Path) and path.is_file():
         return _from_json(path) if path.suffix == ".json" else _from_sentencepiece(path)
-    if existing.is_ready(path):
+    if isinstance(path, Path) and existing.is_ready(path):
         return _from_json(path / "tokenizer.json")
     with tempfile.TemporaryDirectory() as folder:
         existing.fetch(name, Path(folder), for_training=False)

@@ -1,28 +1,86 @@
 """Documents to tokens: with gigatoken where it agrees with `tokenizers`, and with `tokenizers` elsewhere."""
 
+import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from mallam.documents import text_bytes
+from mallam.batching import in_groups
+from mallam.documents import Texts, text_bytes, utf8_buffers, utf8_texts
 from mallam.shards import Encoded, Encoder
 from mallam.shards.mds import token_dtype
 
-from ..existing import PROBES
-from ..windows import utf8_texts
-from .fast_encoder import Bodies, FastEncoder
+from .existing import PROBES
 
+Bodies = tuple[npt.NDArray[np.integer], npt.NDArray[np.int64]]
+"""Texts' ids end to end, and how many each text has."""
+
+# gigatoken remembers every word that it has met, so it is built anew once the process has grown by this much.
+_ALLOWED_GROWTH = 128 << 20
+_BYTES_BETWEEN_LOOKS = 250_000_000
 _BYTES_FOR_EACH_CHECK, _CHECKED_CHARACTERS = 2_000_000, 1000
 _DIFFERS = "it gives other ids than `tokenizers`"
 # `tokenizers` takes about a hundred times a batch's size in memory.
 _REFERENCE_BATCH_BYTES = 1_000_000
 
 
+class FastEncoder:
+    """gigatoken, from Arrow's buffers to one run of ids with no Python a document.
+
+    Raises ImportError where it is missing, and whatever it raises for a tokenizer that it refuses.
+    """
+
+    def __init__(self, definition: str) -> None:
+        parsed: dict[str, Any] = json.loads(definition)
+        # Without the special tokens, their spellings in a document stay text.
+        parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
+        self._definition = json.dumps(parsed)
+        self._tokenizer = self._build()
+        self._bytes_since_look = 0
+        self._settled_size: int | None = None
+
+    def __call__(self, texts: Texts) -> Bodies:
+        import awkward
+        from awkward.contents import ListOffsetArray, NumpyArray
+
+        data, offsets = utf8_buffers(texts)
+        self._limit_memory(int(offsets[-1] - offsets[0]))
+        batch = awkward.Array(ListOffsetArray(awkward.index.Index64(offsets), NumpyArray(data)))
+        lists = self._tokenizer.encode_batch(batch, parallel=False).layout
+        bounds = np.asarray(lists.offsets, np.int64)
+        return np.asarray(lists.content.data)[bounds[0] : bounds[-1]], np.diff(bounds)
+
+    def _build(self) -> Any:
+        import gigatoken
+
+        return gigatoken.Tokenizer.from_json(self._definition)
+
+    def _limit_memory(self, more_bytes: int) -> None:
+        self._bytes_since_look += more_bytes
+        if self._bytes_since_look < _BYTES_BETWEEN_LOOKS:
+            return
+        self._bytes_since_look, size = 0, _resident_bytes()
+        if self._settled_size is None:
+            self._settled_size = size
+        elif size > self._settled_size + _ALLOWED_GROWTH:
+            self._tokenizer = None  # freed before the next is built
+            self._tokenizer = self._build()
+
+
+def _resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
 class TableEncoder:
+    """Encodes tables of documents as they are packed: framed by begin and end tokens, and chats by the template."""
+
     def __init__(self, folder: Path) -> None:
         self.reference = Encoder(folder)
         self._dtype = token_dtype(self.reference.vocabulary.size)
@@ -73,7 +131,8 @@ class TableEncoder:
                 yield position, ids if ids[-1] == end else [*ids, end]
 
     def _by_reference(self, texts: Iterable[bytes]) -> Bodies:
-        return self._joined(ids for batch in _batches(texts) for ids in self.reference.encode(batch))
+        batches = in_groups(((text.decode(), len(text)) for text in texts), _REFERENCE_BATCH_BYTES)
+        return self._joined(ids for batch, _ in batches for ids in self.reference.encode(batch))
 
     def _joined(self, documents: Iterable[Any]) -> Bodies:
         runs = [np.asarray(ids, self._dtype) for ids in documents]
@@ -81,16 +140,6 @@ class TableEncoder:
 
     def _same(self, texts: list[str]) -> bool:
         return all(map(np.array_equal, self._fast(texts), self._joined(self.reference.encode(texts))))
-
-
-def _batches(texts: Iterable[bytes]) -> Iterator[list[str]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text.decode())
-        if (size := size + len(text)) >= _REFERENCE_BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
 
 
 @lru_cache(maxsize=1)

@@ -1,17 +1,23 @@
 """The text that a tokenizer is trained on: bounded, seeded, from every source, balanced among languages."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from mallam.config.data import HeldOutConfig
+from mallam.config.data import TokenizerConfig
+from mallam.documents import utf8_texts
+from mallam.errors import UserError
+from mallam.files import digest_of
+from mallam.inputs import Input, total_size
+from mallam.stage import Job, Runner
 
-from ..held_out import without_held_out
-from ..languages import with_languages
-from ..windows import Window, utf8_texts
+from .held_out import HeldOut, Rule
+from .languages import with_languages
+from .windows import Window, windows
 
 MAX_REPEATS = 4
 # BPE training is quadratic in the length of a word, and a line of Mandarin can be a single one.
@@ -38,23 +44,31 @@ def sampling_rates(sizes: Mapping[str, int], budget: int, temperature: float) ->
     return rates(low)
 
 
-@dataclass(frozen=True)
-class Sampler:
-    rates: Mapping[str, float]
-    limits: Mapping[str, int]
-    """Each source's held-out limit."""
-    held_out: HeldOutConfig
-    seed: int
+def draw_sample(
+    runner: Runner, inputs: Sequence[Input], held_out: Mapping[str, HeldOut], settings: TokenizerConfig
+) -> dict[str, list[str]]:
+    """Returns passages by language."""
+    sizes = sum((each.language_bytes for each in held_out.values()), Counter[str]())
+    if not sizes:
+        raise UserError("There is no text to train a tokenizer on. Check the sources and what was dropped.")
+    rates, jobs = sampling_rates(sizes, settings.sample_size, settings.temperature), []
+    for source in inputs:
+        rule, seed = held_out[source.name].rule, f"{settings.seed}/{source.name}"
+        key = digest_of([source.digest, rates, repr(rule), seed])
+        jobs.append(Job(source.name, partial(_sample_window, rates, rule, seed), windows(source), key=key))
+    sample: dict[str, list[str]] = {}
+    for _, drawn in runner.map("sampling", jobs, total_size(inputs)):
+        for language, texts in drawn.items():
+            sample.setdefault(language, []).extend(texts)
+    return dict(sorted(sample.items()))
 
-    def __call__(self, window: Window) -> tuple[int, dict[str, list[str]]]:
-        """The window's size, and its share of the sample by language."""
-        table = with_languages(without_held_out(window.read(), self.limits[window.source], self.held_out))
-        passages: dict[str, list[bytes]] = {}
-        for language, text in zip(table["lang"].to_pylist(), utf8_texts(table), strict=True):
-            passages.setdefault(language, []).extend(_passages(text))
-        name = f"{self.seed}/{window.source}/{window.number}"
-        drawn = {lang: list(_draw(found, self.rates.get(lang, 0), name)) for lang, found in passages.items()}
-        return window.size, drawn
+
+def _sample_window(rates: Mapping[str, float], rule: Rule, seed: str, window: Window) -> dict[str, list[str]]:
+    table = with_languages(rule.training(window.read()))
+    passages: dict[str, list[bytes]] = {}
+    for language, text in zip(table["lang"].to_pylist(), utf8_texts(table), strict=True):
+        passages.setdefault(language, []).extend(_passages(text))
+    return {lang: list(_draw(found, rates.get(lang, 0), f"{seed}/{window.number}")) for lang, found in passages.items()}
 
 
 def _passages(text: bytes) -> list[bytes]:

@@ -1,1 +1,0 @@
-"""The pack stage: documents to shards."""

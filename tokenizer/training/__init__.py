@@ -1,1 +1,0 @@
-"""The tokenizer stage: documents to a tokenizer."""
