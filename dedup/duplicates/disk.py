@@ -1,14 +1,14 @@
-"""Arrays in working files.
+"""The search's working files: arrays, a table of byte strings, and spilled runs of records.
 
 Files are read, never mapped: mapped pages count as the process's memory, and would grow with the corpus.
 """
 
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from numba import njit, types
 from numpy.typing import NDArray
 
 from mallam.errors import RunError
+from mallam.kernels import UNCOUNTED
 
 _pread = types.ExternalFunction("pread", types.ssize_t(types.intc, types.uintp, types.uintp, types.int64))
 
@@ -50,7 +51,7 @@ def strings(content: NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class StringTable:
     """A string of bytes for each document, most of them empty, to be fetched by document number."""
 
     path: Path
@@ -62,13 +63,13 @@ class Shelf:
     @classmethod
     def fill(cls, path: Path, batches: Iterable[tuple[NDArray[np.int64], NDArray[Any]]]) -> Self:
         """A batch is the length in bytes for each of the next documents, and their bytes end to end."""
-        shelf = cls(path)
-        with path.open("wb") as data, shelf._index.open("wb") as index:
+        table = cls(path)
+        with path.open("wb") as data, table._index.open("wb") as index:
             index.write(bytes(8))
             for lengths, content in batches:
                 index.write((data.tell() + np.cumsum(lengths)).data)
                 data.write(content.data)
-        return shelf
+        return table
 
     def locate(self, documents: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where each document's bytes start and stop."""
@@ -104,3 +105,83 @@ def _read_ranges(file: int, starts: NDArray[np.int64], stops: NDArray[np.int64],
             filled += got
         index += 1
     return True
+
+
+# Records too many for memory are regrouped through the disk. Each writer leaves one run, with its records grouped into
+# slots, and a reader takes a range of slots from every run. Slots are fine enough to cut ranges of any size that fits.
+
+SLOT_BITS = 13
+SLOTS = 1 << SLOT_BITS
+
+
+class Run(NamedTuple):
+    """Slot i is the records from `bounds[i]` to `bounds[i + 1]` of the file."""
+
+    path: Path
+    bounds: NDArray[np.uint32]
+
+
+class Extent(NamedTuple):
+    path: Path
+    start: int
+    stop: int
+
+
+def write_run(path: Path, records: NDArray[np.uint64], shift: int) -> Run:
+    """A record's slot is its first column shifted right by `shift`. Within a slot, records keep their order."""
+    grouped, bounds = np.empty_like(records), np.zeros(SLOTS + 2, np.uint32)
+    _group(records, np.uint64(shift), bounds, grouped)
+    write_whole(path, [grouped])
+    return Run(path, bounds[:-1])
+
+
+def slot_sizes(runs: Sequence[Run]) -> NDArray[np.int64]:
+    sizes = np.zeros(SLOTS, np.int64)
+    for run in runs:
+        sizes += np.diff(run.bounds)
+    return sizes
+
+
+def cut_ranges(sizes: NDArray[np.int64], budget: int) -> Iterator[range]:
+    """Ranges of slots that each hold at most `budget` records, or else a single slot."""
+    start = held = 0
+    for slot, size in enumerate(sizes.tolist()):
+        if held and held + size > budget:
+            yield range(start, slot)
+            start, held = slot, 0
+        held += size
+    if held:
+        yield range(start, len(sizes))
+
+
+def extents(runs: Sequence[Run], slots: range) -> list[Extent]:
+    spans = (Extent(run.path, int(run.bounds[slots.start]), int(run.bounds[slots.stop])) for run in runs)
+    return [span for span in spans if span.stop > span.start]
+
+
+def read_extents(spans: Sequence[Extent], width: int) -> NDArray[np.uint64]:
+    records = np.empty((sum(span.stop - span.start for span in spans), width), np.uint64)
+    at = 0
+    for path, start, stop in spans:
+        read_into(path, start * width * 8, records[at : at + stop - start])
+        at += stop - start
+    return records
+
+
+def discard(runs: Sequence[Run]) -> None:
+    for run in runs:
+        run.path.unlink()
+
+
+@njit(nogil=True, cache=True, **UNCOUNTED)
+def _group(records: NDArray[np.uint64], shift: np.uint64, bounds: NDArray[np.uint32], out: NDArray[np.uint64]) -> None:
+    """A counting sort. `bounds[slot + 1]` is first the slot's start, then its cursor, and so ends as its end."""
+    for row in range(len(records)):
+        bounds[(records[row, 0] >> shift) + np.uint64(2)] += 1
+    for slot in range(1, len(bounds)):
+        bounds[slot] += bounds[slot - 1]
+    for row in range(len(records)):
+        cursor = (records[row, 0] >> shift) + np.uint64(1)
+        for column in range(records.shape[1]):
+            out[bounds[cursor], column] = records[row, column]
+        bounds[cursor] += 1

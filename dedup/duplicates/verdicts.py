@@ -17,9 +17,27 @@ from numpy.typing import NDArray
 from mallam.documents import with_column
 from mallam.kernels import UNCOUNTED
 
-from .buckets import sorted_set, split_pairs
-from .disk import Shelf, read_into, read_ranges, strings
-from .marks import Marks
+from .disk import StringTable, read_into, read_ranges, strings
+from .pairs import sorted_set, split_pairs
+
+
+class Bitmap:
+    """A bit for each document: all that stays in memory as the corpus grows."""
+
+    def __init__(self, documents: int) -> None:
+        self.bits = np.zeros(documents // 8 + 1, np.uint8)
+
+    def add(self, documents: NDArray[np.int64]) -> None:
+        np.bitwise_or.at(self.bits, documents >> 3, (1 << (documents & 7)).astype(np.uint8))
+
+    def has(self, documents: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self.bits[documents >> 3] >> (documents & 7) & 1, np.bool_)
+
+    def within(self, documents: range) -> NDArray[np.bool_]:
+        """Whether each document of the range is marked."""
+        flags = np.unpackbits(self.bits[documents.start // 8 : documents.stop // 8 + 1], bitorder="little")
+        return flags[documents.start % 8 :][: len(documents)].view(np.bool_)
+
 
 EXACT, NEAR = "exact_duplicate", "near_duplicate"
 
@@ -37,13 +55,13 @@ class Matches(NamedTuple):
     bytes_read: int
 
 
-class Judge:
+class VerdictWriter:
     """Takes ranges of documents in order, and writes their verdicts."""
 
     def __init__(self, path: Path, documents: int) -> None:
         self._path = path
-        self._near_copies = Marks(documents)
-        self.keepers = Marks(documents)
+        self._near_copies = Bitmap(documents)
+        self.keepers = Bitmap(documents)
         """The documents that some verdict names."""
         with path.open("wb") as file:
             file.truncate(documents * _VERDICT.itemsize)
@@ -114,7 +132,7 @@ class Verdicts:
     """The result of a search, which any worker can look into."""
 
     path: Path
-    ids: Shelf
+    ids: StringTable
     source_starts: NDArray[np.int64]
 
     def removals(self, documents: range) -> Removals:

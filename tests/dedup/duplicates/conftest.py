@@ -3,7 +3,7 @@ import random
 import pytest
 
 from mallam import inputs
-from mallam.dedup.duplicates import search, tasks
+from mallam.dedup.duplicates import search
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def tiny_tasks(monkeypatch):
     def shrink():
         monkeypatch.setattr(inputs, "BLOCK_BYTES", 20_000)
         monkeypatch.setattr(search, "MOST_RECORDS", 300)
-        monkeypatch.setattr(tasks, "_PAIRS_PER_RUN", 200)
-        monkeypatch.setattr(tasks, "_PAIRS_AT_ONCE", 50)
-        monkeypatch.setattr(tasks, "_NGRAM_BYTES_AT_ONCE", 10_000)
+        monkeypatch.setattr(search, "_PAIRS_PER_RUN", 200)
+        monkeypatch.setattr(search, "_PAIRS_AT_ONCE", 50)
+        monkeypatch.setattr(search, "_NGRAM_BYTES_AT_ONCE", 10_000)
 
     return shrink

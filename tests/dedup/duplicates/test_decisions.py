@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mallam.dedup import dedup
-from mallam.dedup.duplicates.bands import MAX_HASHES, MISS_CHANCE, choose_bands
-from mallam.dedup.duplicates.hashing import band_keys, digests
+from mallam.dedup.duplicates.signatures import MAX_HASHES, MISS_CHANCE, band_keys, choose_bands, digests
 from mallam.words import ngram_hashes
 
 from .support import (

@@ -155,7 +155,7 @@ def killed(function, call, *arguments):
 @pytest.mark.slow
 def test_sigkill_in_each_step_changes_no_byte(tmp_path, corpus, cli):
     expected, run = undisturbed(tmp_path / "calm", corpus), make_run(tmp_path / "killed", corpus)
-    steps = [("signatures.write_whole", 6), ("verdicts.Judge.decide", 1), ("output.Output.add", 9)]
+    steps = [("signatures.write_whole", 6), ("verdicts.VerdictWriter.decide", 1), ("output.Output.add", 9)]
     for function, call in [*steps, ("output.Output.commit", 2)]:
         killed(function, call, "dedup", "-c", run)
         assert stage.why_outdated(load_config(run))
@@ -185,7 +185,7 @@ import sys, threading, time
 from pathlib import Path
 from ray.cluster_utils import Cluster
 from mallam.config import load_config
-from mallam.dedup.duplicates import search, stage, tasks
+from mallam.dedup.duplicates import search, stage
 from mallam.ray_runtime import started
 
 run = Path(sys.argv[1])
@@ -199,7 +199,7 @@ doomed_id = doomed.node_id
 
 def stalling(*arguments, **options):
     import ray
-    from mallam.dedup.duplicates.tasks import spill_band_keys
+    from mallam.dedup.duplicates.search import spill_band_keys
     result = spill_band_keys(*arguments, **options)
     if ray.get_runtime_context().get_node_id() == doomed_id:
         stalled.touch()
@@ -211,7 +211,7 @@ def kill():
         time.sleep(0.05)
     cluster.remove_node(doomed, allow_graceful=False)
 
-tasks.spill_band_keys, search.MOST_RECORDS = stalling, 300
+search.spill_band_keys, search.MOST_RECORDS = stalling, 300
 threading.Thread(target=kill, daemon=True).start()
 try:
     stage.run(load_config(run, ["executor=ray", f"ray.address={cluster.address}"]))
