@@ -14,7 +14,7 @@ from mallam.config.train import TrainConfig
 from mallam.errors import UserError
 
 from .checkpoints import Checkpoint
-from .engine.architecture import TRANSFORMERS_NAMES
+from .engine.architecture import TRANSFORMERS_NAMES, global_rope
 from .engine.recipe import Recipe
 from .recovery.spikes import Guard
 
@@ -137,7 +137,7 @@ class Resume:
         pairs = {"pack.context": (self._manifest["context"], context)}
         pairs |= {"tokenizer.vocab_size": (saved["vocab_size"], model_config["vocab_size"])}
         pairs |= {
-            "its rope_type": (saved["rope_parameters"]["rope_type"], model_config["rope_parameters"]["rope_type"])
+            "its rope_type": (global_rope(saved)["rope_type"], global_rope(model_config)["rope_type"])
         }
         pairs |= {f"model.{key}": (old, _model_keys(model_config)[key]) for key, old in _model_keys(saved).items()}
         if found := [f"{key} was {old} and is now {new}" for key, (old, new) in pairs.items() if old != new]:
@@ -194,7 +194,7 @@ def _model_keys(model_config: Mapping[str, Any]) -> dict[str, Any]:
     names = TRANSFORMERS_NAMES | {"tie_embeddings": "tie_word_embeddings", "norm_eps": "rms_norm_eps"}
     values = {ours: model_config.get(theirs) for ours, theirs in names.items()}
     return values | {
-        "rope_theta": model_config["rope_parameters"]["rope_theta"],
+        "rope_theta": global_rope(model_config)["rope_theta"],
         "sliding_window": model_config.get("sliding_window"),
     }
 

@@ -22,7 +22,7 @@ from .checkpoints import (
     list_checkpoints,
     roll_back_to,
 )
-from .engine import check_init_from, model_config
+from .engine.architecture import check_base, check_init_from, model_config
 from .launch import launcher
 from .launch.rank import Task
 from .resume import Resume
@@ -41,6 +41,8 @@ def train(
 def check(config: RunConfig) -> None:
     if config.sources and not config.train.shards:
         check_mix(config.train.mix, config.sources)
+    if config.model.init_from and why_outdated(config):
+        check_base(config)
     if (newest := _newest(config)) is None or config.model.init_from:
         return
     catalog = None if config.train.shards else read_catalog(config.data_dir / "shards")

@@ -63,8 +63,8 @@ class ModelConfig(Section):
     max_positions: PositiveInt = 32_768
     """The longest text that the exported model declares it accepts."""
     init_from: ConfigPath | None = None
-    """A Hugging Face Mistral or Llama folder to continue from; its config.json decides the keys above, though
-    `sliding_window` may replace its window."""
+    """The folder of a Mistral, Llama, Qwen2, Qwen3, Gemma or Gemma 3 text model to continue; its config.json decides
+    the keys above, though `sliding_window` may replace a Mistral's or a Llama's window."""
 
     @model_validator(mode="before")
     @classmethod

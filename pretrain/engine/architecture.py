@@ -1,10 +1,13 @@
 """Builds transformers' config.json from the `model` section or a base model, and counts its sizes. Needs no torch."""
 
 import json
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from mallam.config import RunConfig
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 
@@ -17,20 +20,50 @@ TRANSFORMERS_NAMES = {
 }
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _SHARED_DEFAULTS = {
-    "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
-    "initializer_range": 0.02,
     "tie_word_embeddings": False,
+    "num_key_value_heads": None,
+    "head_dim": None,
     "pad_token_id": None,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
 }
-# What transformers assumes where a config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "max_position_embeddings": 131_072, "num_key_value_heads": 8},
-    "llama": {"max_position_embeddings": 2048, "num_key_value_heads": None},
+# The families that can be continued: the class, and what transformers assumes of the keys read here if they are absent.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "mistral": (
+        "MistralForCausalLM",
+        {"sliding_window": 4096, "max_position_embeddings": 131_072, "num_key_value_heads": 8},
+    ),
+    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "qwen2": (
+        "Qwen2ForCausalLM",
+        {"sliding_window": 4096, "max_position_embeddings": 32_768, "num_key_value_heads": 32},
+    ),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        {"sliding_window": 4096, "max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
+    ),
+    "gemma": (
+        "GemmaForCausalLM",
+        {"max_position_embeddings": 8192, "num_key_value_heads": 16, "head_dim": 256, "tie_word_embeddings": True},
+    ),
+    "gemma3_text": (
+        "Gemma3ForCausalLM",
+        {
+            "sliding_window": 4096,
+            "max_position_embeddings": 131_072,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "tie_word_embeddings": True,
+        },
+    ),
 }
-_NOT_IN_MISTRAL = ("attention_bias", "mlp_bias", "quantization_config", "layer_types")
+_REFUSED_KEYS = {
+    "quantization_config": "its weights are quantised",
+    "final_logit_softcapping": "the chunked loss cannot cap logits",
+    "attn_logit_softcapping": "flash attention cannot cap its scores",
+    "use_bidirectional_attention": "it is not a causal model",
+}
+# They describe the base's files, and not the model.
+_DROPPED_KEYS = ("_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version")
 
 
 @dataclass(frozen=True)
@@ -45,12 +78,19 @@ class Shape:
     head_dim: int
     vocab_size: int
     tied: bool
+    block_vectors: int
+    """Elements in the norms and biases of one decoder block."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
         sizes = {ours: config[theirs] for ours, theirs in TRANSFORMERS_NAMES.items()}
-        tied = config["tie_word_embeddings"]
-        return cls(**sizes, head_dim=config["head_dim"], vocab_size=config["vocab_size"], tied=tied)
+        return cls(
+            **sizes,
+            head_dim=config["head_dim"],
+            vocab_size=config["vocab_size"],
+            tied=config["tie_word_embeddings"],
+            block_vectors=_block_vectors(config),
+        )
 
     @property
     def embedding(self) -> int:
@@ -64,31 +104,30 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        norms = (2 * self.layers + 1) * self.hidden_size
-        return self.layers * self.block + norms + self.embedding * (1 if self.tied else 2)
+        blocks = self.layers * (self.block + self.block_vectors)
+        return blocks + self.hidden_size + self.embedding * (1 if self.tied else 2)
 
     def flops_per_token(self, context: int) -> int:
-        """Forward and backward, with causal attention over a whole context and no recomputation."""
+        """Counts forward and backward, with causal attention over a whole context and no recomputation."""
         attention = self.layers * self.heads * self.head_dim * context
         return 6 * (self.layers * self.block + self.embedding + attention)
 
 
+def _block_vectors(config: dict[str, Any]) -> int:
+    family, hidden, head = config["model_type"], config["hidden_size"], config["head_dim"]
+    qkv = head * (config["num_attention_heads"] + 2 * config["num_key_value_heads"])
+    norms = {"qwen3": 2 * hidden + 2 * head, "gemma3_text": 4 * hidden + 2 * head}.get(family, 2 * hidden)
+    attention = qkv if family == "qwen2" else (qkv + hidden) * bool(config.get("attention_bias"))
+    return int(norms + attention + (2 * config["intermediate_size"] + hidden) * bool(config.get("mlp_bias")))
+
+
 def model_config(model: ModelConfig, vocab_size: int, context: int) -> dict[str, Any]:
-    """The config.json of the stock Mistral that these settings train."""
-    identity = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    """Builds the config.json of the stock model that these settings train: a new Mistral, or the base's own type."""
     if model.init_from is not None:
-        found = pretrained_config(model.init_from)
-        _check_agreement(model, found, vocab_size)
-        return (
-            identity
-            | found
-            | {
-                "max_position_embeddings": max(found["max_position_embeddings"], context),
-                "sliding_window": model.sliding_window or found["sliding_window"],
-            }
-        )
+        return _continued_config(model, model.init_from, vocab_size, context)
     sizes = model.sizes()
-    return identity | {
+    return {
+        **_identity("mistral"),
         **{TRANSFORMERS_NAMES[key]: value for key, value in sizes.items()},
         "head_dim": sizes["hidden_size"] // sizes["heads"],
         "vocab_size": vocab_size,
@@ -105,7 +144,12 @@ def model_config(model: ModelConfig, vocab_size: int, context: int) -> dict[str,
     }
 
 
-def _check_agreement(model: ModelConfig, found: dict[str, Any], vocab_size: int) -> None:
+def _identity(family: str) -> dict[str, Any]:
+    return {"architectures": [FAMILIES[family][0]], "model_type": family}
+
+
+def _continued_config(model: ModelConfig, folder: Path, vocab_size: int, context: int) -> dict[str, Any]:
+    found = pretrained_config(folder)
     for key, wanted in model.stated_sizes().items():
         if (actual := found[TRANSFORMERS_NAMES[key]]) != wanted:
             raise UserError(
@@ -117,29 +161,54 @@ def _check_agreement(model: ModelConfig, found: dict[str, Any], vocab_size: int)
             f"The shards use {vocab_size} tokens, but the model in {model.init_from} knows only "
             f"{found['vocab_size']}. Pack the data with that model's own tokenizer."
         )
+    found["max_position_embeddings"] = max(found["max_position_embeddings"], context)
+    if model.sliding_window is None:
+        return found
+    # A Llama without biases computes what a Mistral does, and only a Mistral has one window for all layers.
+    if found["model_type"] not in ("mistral", "llama") or found.get("attention_bias") or found.get("mlp_bias"):
+        raise UserError(f"model.sliding_window cannot be set for the {found['model_type']} in {folder}. Leave it out.")
+    return found | _identity("mistral") | {"sliding_window": model.sliding_window}
 
 
 def pretrained_config(folder: Path) -> dict[str, Any]:
-    """The folder's config in Mistral's terms. A Llama without biases is a Mistral without a window."""
+    """Reads a base model's config.json, with its silent sizes filled in. Refuses one that cannot be trained rightly."""
     raw = _read_json(folder / "config.json")
     _check_trainable(raw, folder)
-    config = {key: raw[key] for key in _REQUIRED}
-    for key, default in (_SHARED_DEFAULTS | _DEFAULTS[raw["model_type"]]).items():
-        config[key] = raw.get(key, default)
+    family = raw["model_type"]
+    defaults = FAMILIES[family][1]
+    config = _SHARED_DEFAULTS | defaults | {key: value for key, value in raw.items() if key not in _DROPPED_KEYS}
+    if family == "gemma3_text":  # its two kinds of layer each have their own
+        kinds = config.get("rope_parameters") or {}
+        local = {"rope_type": "default", "rope_theta": config.pop("rope_local_base_freq", 10_000.0)}
+        config["rope_parameters"] = {
+            "full_attention": _take_rope(config, kinds.get("full_attention"), 1e6),
+            "sliding_attention": local | kinds.get("sliding_attention", {}),
+        }
+    else:
+        config["rope_parameters"] = _take_rope(config, config.get("rope_parameters"), 10_000.0)
     heads = config["num_attention_heads"]
-    rope = dict(raw.get("rope_parameters") or raw.get("rope_scaling") or {})
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    rope.setdefault("rope_theta", raw.get("rope_theta", 10_000.0))
     return config | {
+        **_identity(family),
         "num_key_value_heads": config["num_key_value_heads"] or heads,
-        "head_dim": raw.get("head_dim") or config["hidden_size"] // heads,
-        "sliding_window": config.get("sliding_window"),
-        "rope_parameters": rope,
+        "head_dim": config["head_dim"] or config["hidden_size"] // heads,
+        "sliding_window": config["sliding_window"] if "sliding_window" in defaults else None,
     }
 
 
+def _take_rope(config: dict[str, Any], stated: dict[str, Any] | None, theta: float) -> dict[str, Any]:
+    """Moves the rope settings out of the keys that transformers 4 wrote, unless they are `stated` in the new form."""
+    scaling, theta = config.pop("rope_scaling", None), config.pop("rope_theta", theta)
+    rope = dict(stated or scaling or {})
+    return {"rope_type": rope.pop("type", "default"), "rope_theta": theta} | rope
+
+
+def global_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config.json's rope settings; in Gemma 3, those of the layers that have no window."""
+    return dict(config["rope_parameters"].get("full_attention", config["rope_parameters"]))
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the folder's weights; safetensors where there is a choice."""
+    """Lists the files that hold the folder's weights; safetensors where there is a choice."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
@@ -151,30 +220,84 @@ def weight_files(folder: Path) -> list[Path]:
     raise UserError(f"model.init_from: {folder} has no model.safetensors or pytorch_model.bin.")
 
 
-def check_init_from(model: ModelConfig, tokenizer_dir: Path) -> None:
-    """Refuse a checkpoint that cannot be trained, or whose token ids mean other things than the data's."""
-    if model.init_from is None:
+def check_base(config: RunConfig) -> None:
+    """Refuses, before any data work, a base model that training would refuse after it."""
+    if (base := config.model.init_from) is None:
         return
-    pretrained_config(model.init_from)
-    weight_files(model.init_from)
-    theirs, ours = model.init_from / "tokenizer.json", tokenizer_dir / "tokenizer.json"
-    if theirs.is_file() and ours.is_file() and _vocabulary(theirs) != _vocabulary(ours):
+    _check_weights(base, Shape.of(model_config(config.model, 0, config.pack.context)))
+    if config.train.shards or not config.sources:
+        return
+    use, present = config.tokenizer.use, config.data_dir / "tokenizer"
+    if use is None and not (present / "tokenizer.json").is_file():
         raise UserError(
-            f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({model.init_from}), so the "
-            "model would read every token as another. Pack the data with the model's own tokenizer."
+            f"model.init_from is set, but the run would train a new tokenizer, whose ids mean nothing to that model. "
+            f"Set tokenizer.use to {base}."
+        )
+    _check_tokenizer(base, present if use is None else Path(use))
+
+
+def check_init_from(model: ModelConfig, tokenizer_dir: Path) -> None:
+    """Refuses a base model that cannot be trained, or whose token ids mean other things than the data's."""
+    if model.init_from is not None:
+        pretrained_config(model.init_from)
+        weight_files(model.init_from)
+        _check_tokenizer(model.init_from, tokenizer_dir)
+
+
+def _check_tokenizer(base: Path, tokenizer_dir: Path) -> None:
+    files = [folder / "tokenizer.json" for folder in (base, tokenizer_dir)]
+    if all(file.is_file() for file in files):
+        theirs, ours = (_read_json(file).get("model", {}).get("vocab") for file in files)
+        if theirs != ours:
+            raise UserError(
+                f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({base}), so the model would "
+                f"read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
+            )
+
+
+def _check_weights(folder: Path, shape: Shape) -> None:
+    """Reads the safetensors headers, which shows a file that was cut short and a config.json of other weights."""
+    from safetensors import SafetensorError, safe_open
+
+    stored: dict[str, list[int]] = {}
+    for file in weight_files(folder):
+        if file.suffix != ".safetensors":  # a zip archive, whose tensors only torch can list
+            if not zipfile.is_zipfile(file):
+                raise UserError(f"model.init_from: {file} is cut short or in an old format. Download or save it again.")
+            return
+        try:
+            tensors: Any = safe_open(file, framework="numpy")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"model.init_from: cannot read {file} ({error}). Download it again.") from error
+        stored |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    rows = {"model.embed_tokens": shape.vocab_size} | ({} if shape.tied else {"lm_head": shape.vocab_size})
+    for block in (f"model.layers.{number}" for number in range(shape.layers)):
+        rows[f"{block}.self_attn.q_proj"] = shape.heads * shape.head_dim
+        rows[f"{block}.self_attn.k_proj"] = shape.kv_heads * shape.head_dim
+        rows[f"{block}.mlp.up_proj"] = shape.intermediate_size
+    for name, count in rows.items():
+        check_tensor(folder, f"{name}.weight", stored.get(f"{name}.weight"), (count, shape.hidden_size))
+
+
+def check_tensor(folder: Path, name: str, stored: Sequence[int] | None, wanted: tuple[int, ...]) -> None:
+    if stored is None:
+        raise UserError(f"model.init_from: {folder} lacks {name}. Use a whole causal model.")
+    if tuple(stored) != wanted:
+        raise UserError(
+            f"model.init_from: {name} in {folder} has the shape {tuple(stored)}, but its config.json "
+            f"implies {wanted}. Use the config.json that was saved with these weights."
         )
 
 
-def _vocabulary(tokenizer_file: Path) -> Any:
-    return _read_json(tokenizer_file).get("model", {}).get("vocab")
-
-
 def _check_trainable(raw: dict[str, Any], folder: Path) -> None:
-    place = f"model.init_from: {folder / 'config.json'}"
-    if raw.get("model_type") not in _DEFAULTS:
-        raise UserError(f"{place} is of a '{raw.get('model_type')}' model. Use a Mistral or a Llama.")
-    if extras := [key for key in _NOT_IN_MISTRAL if raw.get(key)]:
-        raise UserError(f"{place} sets {extras[0]}, which a Mistral lacks. Use a checkpoint without it.")
+    place, family = f"model.init_from: {folder / 'config.json'}", raw.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise UserError(
+            f"{place} is of a '{family}' model, which mallam cannot train. Use one of {', '.join(FAMILIES)}."
+        )
+    refused = _REFUSED_KEYS | ({"layer_types": "a Mistral has one kind of layer"} if family == "mistral" else {})
+    if keys := [key for key in refused if raw.get(key)]:
+        raise UserError(f"{place} sets {keys[0]}, and {refused[keys[0]]}. Use a model without it.")
     if missing := [key for key in _REQUIRED if not isinstance(raw.get(key), int)]:
         raise UserError(f"{place} lacks {missing[0]}. Use a folder written by save_pretrained.")
 

@@ -1,4 +1,4 @@
-"""The process group, and the device that this worker has in it."""
+"""Binds this worker to its device in the process group, and measures that device."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def start_process_group(timeout_s: float = 1800, *, wanted: str = "auto") -> torch.device:
-    """Join the launcher's group, adopt one that exists, or form a group of one. Returns the device.
+    """Joins the launcher's group, adopts one that exists, or forms a group of one. Returns the device.
 
     `wanted` is `train.device`. Call it before anything imports DeepSpeed, which picks its accelerator on import.
     """
@@ -45,14 +45,14 @@ def _bind_device() -> torch.device:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each pass's activations back to the kernel, and fault them in again: 15% of a step."""
+    """Stops glibc from handing each pass's activations back to the kernel: faulting them in is 15% of a step."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 2**30)
         mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def host_group() -> dist.ProcessGroup | None:
-    """A group for values that live on the host, so that agreeing on them never waits for a GPU."""
+    """Returns a group for values that live on the host, so that agreeing on them never waits for a GPU."""
     return _gloo_beside(dist.group.WORLD) if "nccl" in dist.get_backend() else None
 
 
@@ -68,14 +68,14 @@ def from_all_ranks(value: T) -> list[T]:
 
 
 def smallest_device(device: torch.device) -> Device:
-    """The device that all ranks plan for."""
+    """Describes the device that all ranks plan for."""
     hosts = from_all_ranks(socket.gethostname())
     ours = _gpu(device) if device.type == "cuda" else _cpu(workers=hosts.count(socket.gethostname()))
     return min(from_all_ranks(ours), key=lambda found: (found.has_bf16, found.memory))
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes at the fullest moment: of a GPU's tensors since the last call, or of the process ever."""
+    """Returns the bytes at the fullest moment: of a GPU's tensors since the last call, or of the process ever."""
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

@@ -32,8 +32,8 @@ def register_attention(kind: str) -> str:
     return name
 
 
-def document_boundaries(kind: str, one_pass: Pass, window: int | None, dtype: torch.dtype) -> Tensor | list[int]:
-    """Returns document lengths for `split`, their offsets for `flash`, and an additive mask for `sdpa`."""
+def document_boundaries(kind: str, one_pass: Pass, windows: set[int | None], dtype: torch.dtype) -> Any:
+    """Returns document lengths for `split`, their offsets for `flash`, and for `sdpa` a mask for each window."""
     lengths, device = one_pass.lengths, one_pass.input_ids.device
     if kind == "split":
         return lengths
@@ -43,13 +43,18 @@ def document_boundaries(kind: str, one_pass: Pass, window: int | None, dtype: to
         return offsets
     rows, context = one_pass.input_ids.shape
     owner = to_device(np.repeat(np.arange(len(lengths)), lengths), device).view(rows, 1, context)
-    allowed = (owner[..., None] == owner[..., None, :]) & _causal_mask(context, window, device)
-    return torch.full(allowed.shape, -torch.inf, dtype=dtype, device=device).masked_fill_(allowed, 0)
+    same_document = owner[..., None] == owner[..., None, :]
+    return {
+        window: torch.full(same_document.shape, -torch.inf, dtype=dtype, device=device).masked_fill_(
+            same_document & _causal_mask(context, window, device), 0
+        )
+        for window in windows
+    }
 
 
 def _flash(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *,
-    boundaries: Tensor, scaling: float, sliding_window: int | None, **unused: Any,
+    boundaries: Tensor, scaling: float, sliding_window: int | None = None, **unused: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     _, heads, context, head_dim = query.shape
     grouping: dict[str, Any] = {"enable_gqa": True} if _FLASH_GROUPS_HEADS else {}
@@ -69,7 +74,7 @@ def _flash(
 @torch.compiler.disable
 def _split(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *,
-    boundaries: list[int], scaling: float, sliding_window: int | None, **unused: Any,
+    boundaries: list[int], scaling: float, sliding_window: int | None = None, **unused: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     if query.is_cuda:  # there, only flash attention can share keys among heads
         key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
@@ -91,13 +96,14 @@ def _one_document(document: tuple[Tensor, ...], scaling: float, window: int | No
 
 def _masked(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *,
-    boundaries: Tensor, scaling: float, **unused: Any,
+    boundaries: dict[int | None, Tensor], scaling: float, sliding_window: int | None = None, **unused: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    bias = boundaries[sliding_window]
     if query.is_cpu and query.dtype == torch.bfloat16:  # 2.5 times as fast as the fused kernel there
-        scores = ((query * scaling) @ key.mT).add_(boundaries)
+        scores = ((query * scaling) @ key.mT).add_(bias)
         return (scores.softmax(-1) @ value).transpose(1, 2), None
-    return F.scaled_dot_product_attention(query, key, value, boundaries, scale=scaling).transpose(1, 2), None
+    return F.scaled_dot_product_attention(query, key, value, bias, scale=scaling).transpose(1, 2), None
 
 
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:

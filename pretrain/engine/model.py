@@ -17,7 +17,7 @@ from transformers.initialization import no_init_weights
 
 from mallam.errors import UserError
 
-from .architecture import weight_files
+from .architecture import check_tensor, weight_files
 from .estimates import Tuning
 from .kernels import LossHead, document_boundaries, register_attention
 from .passes import Pass
@@ -35,6 +35,8 @@ class Network(nn.Module):
         self.model = stock.model
         self.lm_head = LossHead(stock.lm_head.weight, tuning.loss_chunk, z_loss, compiled=tuning.compile)
         self._attention = tuning.attention
+        window = getattr(stock.config, "sliding_window", None)
+        self._windows = {getattr(block.self_attn, "sliding_window", window) for block in self.model.layers}
         for block in self.model.layers:
             forward = torch.compile(block.forward) if tuning.compile else block.forward
             if tuning.activation_checkpointing:
@@ -42,8 +44,7 @@ class Network(nn.Module):
             block.forward = forward
 
     def forward(self, *, one_pass: Pass) -> Tensor:
-        config = self.model.config
-        boundaries = document_boundaries(self._attention, one_pass, config.sliding_window, config.dtype)
+        boundaries = document_boundaries(self._attention, one_pass, self._windows, self.model.config.dtype)
         hidden = self.model(
             input_ids=one_pass.input_ids,
             position_ids=one_pass.position_ids,
@@ -112,16 +113,10 @@ class PretrainedWeights:
                 raise UserError(f"model.init_from: cannot read {file} ({error}). Download it again.") from error
 
     def read(self, wanted: Slice) -> Tensor:
-        stored = self._tensors.get(wanted.name)
-        if stored is None:
-            raise UserError(f"model.init_from: {self._folder} lacks {wanted.name}. Use a whole causal model.")
-        shape = tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
-        if shape != wanted.shape:
-            raise UserError(
-                f"model.init_from: {wanted.name} in {self._folder} has the shape {shape}, but its config.json "
-                f"implies {wanted.shape}. Use the config.json that was saved with these weights."
-            )
-        width, size = math.prod(shape[1:]), len(wanted.tensor)
+        stored: Any = self._tensors.get(wanted.name)
+        shape = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
+        check_tensor(self._folder, wanted.name, shape, wanted.shape)
+        width, size = math.prod(wanted.shape[1:]), len(wanted.tensor)
         first, skipped = divmod(wanted.start, width)
         rows: Tensor = stored[first : first + math.ceil((skipped + size) / width)]
         return rows.flatten()[skipped : skipped + size]

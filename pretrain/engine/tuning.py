@@ -154,7 +154,7 @@ class FitRecord:
         """Hashes exactly what format 1 has always hashed, so that stored entries are found."""
         job = asdict(replace(self._job, device=replace(self._job.device, memory=0)))
         settings = asdict(replace(tuning, micro_batch=0))
-        del settings["reduce_precision"]
+        del settings["reduce_precision"], job["shape"]["block_vectors"]
         if tuning.hpz == 1:
             del settings["hpz"]
         return digest_of([job, settings])

@@ -153,7 +153,8 @@ def training_settings(train: TrainConfig, finetune: FinetuneConfig, sequences: i
 
 def _wider_window(config: RunConfig, context: int) -> int | None:
     """Attention reaches across the whole sequence, unless the user chose a window for this model."""
-    window = pretrained_config(base_of(config))["sliding_window"]
+    base = pretrained_config(base_of(config))
+    window = base["sliding_window"] if base["model_type"] == "mistral" else None
     return context if window and window < context and config.model.sliding_window is None else None
 
 

@@ -18,6 +18,7 @@ from mallam.output import Output, Part
 from mallam.shards import Encoder
 
 from ..checkpoints import Checkpoint, Reader
+from ..engine.architecture import global_rope
 from .inference import DTYPES, quiet_transformers
 from .models import tokenizer_files
 
@@ -75,10 +76,12 @@ def _settings_files(checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype
     tokenizer = read_json(encoder.folder / "tokenizer_config.json")
     tokenizer["model_max_length"] = checkpoint.manifest["context"]
     # Version 4 of transformers, and servers built on it, read these under older names, or silently take defaults.
-    type_name, rope = str(dtype).removeprefix("torch."), model["rope_parameters"]
+    type_name, rope = str(dtype).removeprefix("torch."), global_rope(model)
     older = {"torch_dtype": type_name, "rope_theta": rope["rope_theta"]}
     if rope["rope_type"] != "default":
         older["rope_scaling"] = rope
+    if windowed := model["rope_parameters"].get("sliding_attention"):
+        older["rope_local_base_freq"] = windowed["rope_theta"]
     if (template := encoder.folder / "chat_template.jinja").is_file():
         tokenizer["chat_template"] = template.read_text(encoding="utf-8")
     return {

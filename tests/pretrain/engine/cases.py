@@ -39,3 +39,39 @@ LAYOUTS = {
     "stage 2": {"zero_stage": 2},
     "stage 1": {"zero_stage": 1},
 }
+
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+BASES = {
+    "mistral": {"head_dim": 6, "sliding_window": 7},
+    "llama": {
+        "tie_word_embeddings": True,
+        "mlp_bias": True,
+        "rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    },
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {"head_dim": 12, "attention_bias": True},
+    "gemma": {"head_dim": 12},
+    "gemma3_text": {
+        "head_dim": 12,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "rope_local_base_freq": 50.0,
+    },
+}
+
+
+def save_base(family, folder, vocab_size=107):
+    """A tiny random model in several files. Its norms and biases are random too, so that reading them matters."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": vocab_size}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **BASES[family]))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    return model

@@ -72,10 +72,10 @@ def reader(state):
     return lambda name, start, stop: state[name].flatten()[start:stop]
 
 
-def stock_mistral(config, state):
-    from transformers import MistralConfig, MistralForCausalLM
+def stock_model(config, state):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = MistralForCausalLM(MistralConfig.from_dict(config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config | {"pad_token_id": None}))
     for name, parameter in model.named_parameters():
         parameter.data.copy_(state[name])
     return model
@@ -113,7 +113,7 @@ def against_stock(model=None, **train):
     engine.gradients(my_batch(9))
     engine.discard()
     held_out, tokens = engine.evaluate(my_batch(1))
-    stock = stock_mistral(engine.model_config, whole(engine.state()))
+    stock = stock_model(engine.model_config, whole(engine.state()))
     loss = stock_loss(stock, documents(1), train.get("z_loss", 0.0))
     wanted = {name: parameter.grad for name, parameter in stock.named_parameters()}
     result = engine.gradients(my_batch(1))

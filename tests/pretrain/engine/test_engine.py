@@ -169,9 +169,3 @@ def test_a_closed_engine_leaves_no_tensor(two):
 
 def test_bf16_gradients_are_summed_across_ranks_in_fp32_unless_asked(two):
     assert two["sums"] == {"auto": True, "bf16": False}
-
-
-@pytest.mark.parametrize("family", ["mistral", "llama"])
-def test_continued_pretraining_starts_from_the_checkpoints_own_loss(two, family):
-    original, as_mistral, ours = two["continued"][family]
-    assert (as_mistral, ours) == pytest.approx((original, original), rel=1e-6)

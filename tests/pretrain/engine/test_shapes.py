@@ -1,4 +1,6 @@
 import json
+import shutil
+from functools import partial
 
 import pytest
 from pydantic import ValidationError
@@ -6,7 +8,9 @@ from pydantic import ValidationError
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import check_init_from, model_config
-from mallam.pretrain.engine.architecture import Shape
+from mallam.pretrain.engine.architecture import FAMILIES, Shape
+
+from .cases import save_base
 
 LLAMA = {
     "model_type": "llama",
@@ -78,8 +82,11 @@ def test_an_old_llama_config_is_read_as_transformers_would(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({"model_type": "gpt2"}, {}, "a Mistral or a Llama"),
-        ({"attention_bias": True}, {}, "attention_bias"),
+        ({"model_type": "gpt2"}, {}, "'gpt2' model, which mallam cannot train"),
+        ({"model_type": "gemma2"}, {}, "'gemma2' model"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
+        ({"quantization_config": {"bits": 4}}, {}, "quantised"),
+        ({"model_type": "qwen2"}, {"sliding_window": 8}, "sliding_window cannot be set"),
         ({"hidden_size": None}, {}, "lacks hidden_size"),
         ({"vocab_size": 99}, {}, "own tokenizer"),
         ({}, {"layers": 3}, "model.layers is 3"),
@@ -88,6 +95,55 @@ def test_an_old_llama_config_is_read_as_transformers_would(tmp_path):
 def test_a_checkpoint_that_cannot_be_continued_is_refused(tmp_path, changes, settings, message):
     with pytest.raises(UserError, match=message):
         model_config(ModelConfig(init_from=checkpoint(tmp_path, **changes), **settings), 100, 64)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_json_leaves_out_is_what_transformers_assumes(tmp_path, family):
+    from transformers import AutoConfig
+
+    folder = checkpoint(tmp_path, model_type=family, num_attention_heads=32, hidden_size=64)
+    ours = AutoConfig.for_model(**model_config(ModelConfig(init_from=folder), 100, 64)).to_dict()
+    theirs = AutoConfig.from_pretrained(folder).to_dict()
+    keys = theirs.keys() - {"architectures", "_name_or_path", "pad_token_id", "head_dim"}
+    assert {key: ours[key] for key in keys} == {key: theirs[key] for key in keys}
+    assert ours["head_dim"] == (theirs.get("head_dim") or 2)
+
+
+def _cut_short(base):
+    file = min(base.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-10])
+
+
+def _reconfigure(base, **changes):
+    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "settings", "message"),
+    [
+        (None, ["model.init_from=modles/base"], "modles/base/config.json"),
+        (partial(_reconfigure, model_type="phi3"), [], "'phi3' model"),
+        (partial(_reconfigure, num_hidden_layers=3), [], "lacks model.layers.2"),
+        (partial(_reconfigure, intermediate_size=64), [], "has the shape"),
+        (_cut_short, [], "Download it again"),
+        (None, ["model.layers=5"], "model.layers is 5"),
+        (None, ["tokenizer.use=null"], "Set tokenizer.use"),
+        (None, ["tokenizer.use=./other"], "is not that of model.init_from"),
+    ],
+)
+def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeypatch, spoil, settings, message):
+    monkeypatch.chdir(tmp_path)
+    save_base("mistral", tmp_path / "base")
+    shutil.copy(checkpoint(tmp_path / "same") / "tokenizer.json", tmp_path / "base")
+    checkpoint(tmp_path / "other", vocabulary={"z": 0})
+    if spoil:
+        spoil(tmp_path / "base")
+    (tmp_path / "text.jsonl").write_text('{"text": "Selamat pagi"}\n')
+    run_file = "{run_dir: run, sources: {a: text.jsonl}, model: {init_from: base}, tokenizer: {use: ./base}}"
+    (tmp_path / "run.yaml").write_text(run_file)
+    overrides = [word for setting in settings for word in ("--set", setting)]
+    assert message in cli("run", "-c", "run.yaml", *overrides, status=2).stderr
+    assert not (tmp_path / "run" / "documents").exists()
 
 
 def test_a_missing_folder_missing_weights_and_another_tokenizer_are_found_before_training(tmp_path):

@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import transformers
 
 from mallam.errors import RunError, UserError
 from mallam.pretrain.engine import Engine
@@ -70,7 +69,7 @@ def probe_updates(folder):
 def _against_torch(optimizer, **train):
     engine = make_engine(optimizer=optimizer, clip=0.5, weight_decay=0.3, eps=1e-4, **train)
     first = whole(engine.state())
-    stock = helpers.stock_mistral(engine.model_config, first)
+    stock = helpers.stock_model(engine.model_config, first)
     named = dict(stock.named_parameters())
     by_muon = [name for name in named if "_proj" in name and optimizer == "muon"]
     groups = [
@@ -203,28 +202,6 @@ def probe_sums(folder):
         summed = helpers.gradients_of(engine)["lm_head.weight"]
         finer[precision] = not torch.equal(summed, summed.bfloat16().float())
     return finer
-
-
-def probe_continued(folder):
-    sizes = {"hidden_size": 32, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "vocab_size": 107, "initializer_range": 0.2}
-    scaled = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
-    scaled |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    configs = {
-        "mistral": transformers.MistralConfig(**sizes, head_dim=6, sliding_window=7),
-        "llama": transformers.LlamaConfig(**sizes, tie_word_embeddings=True, rope_parameters=scaled),
-    }
-    found = {}
-    for name, config in configs.items():
-        torch.manual_seed(0)
-        stock, place = transformers.AutoModelForCausalLM.from_config(config), folder / name
-        stock.save_pretrained(place, max_shard_size="20KB")
-        dist.barrier()
-        engine = make_engine({"init_from": place})
-        as_mistral = helpers.stock_mistral(engine.model_config, whole(engine.state()))
-        losses = [helpers.stock_loss(model, documents(1)) for model in (stock, as_mistral)]
-        found[name] = [*losses, train_steps(engine, [1])[0][0]]
-    return found
 
 
 def _refusal(action):
