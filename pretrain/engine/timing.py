@@ -97,7 +97,7 @@ def link_speed(device: torch.device) -> float:
     seconds = []
     for _ in range(1 + repeats):  # the first also connects the ranks
         began = time.perf_counter()
-        dist.all_gather(list(whole.chunk(ranks)), part)
+        dist.all_gather_into_tensor(whole, part)
         whole[-1].item()
         seconds.append(time.perf_counter() - began)
     return (whole.nbytes - part.nbytes) / statistics.median(seconds[1:])

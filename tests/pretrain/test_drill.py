@@ -44,6 +44,11 @@ def test_the_drill_prints_its_table_and_leaves_the_run_alone(tiny_run, cli):
 @pytest.mark.slow
 def test_preflight_reports_speeds_and_the_projected_time(tiny_run, cli):
     output = cli("drill", "-c", tiny_run.file, "--preflight", "--set", "train.steps=100000").stdout
-    for line in (r"all-gather speed +[\d.]+ .?B/s", r"storage speed, reading +[\d.]+", "for 100,000 steps"):
+    for line in (
+        r"link speed +[\d.]+ Gb/s inside one node",
+        "transport +gloo",
+        r"storage speed, reading +[\d.]+",
+        "for 100,000 steps",
+    ):
         assert re.search(line, output)
     assert [path.name for path in tiny_run.dir.iterdir()] == ["run.yaml"]
