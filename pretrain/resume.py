@@ -136,9 +136,7 @@ class Resume:
         saved = self._manifest["model_config"]
         pairs = {"pack.context": (self._manifest["context"], context)}
         pairs |= {"tokenizer.vocab_size": (saved["vocab_size"], model_config["vocab_size"])}
-        pairs |= {
-            "its rope_type": (global_rope(saved)["rope_type"], global_rope(model_config)["rope_type"])
-        }
+        pairs |= {"its rope_type": (global_rope(saved)["rope_type"], global_rope(model_config)["rope_type"])}
         pairs |= {f"model.{key}": (old, _model_keys(model_config)[key]) for key, old in _model_keys(saved).items()}
         if found := [f"{key} was {old} and is now {new}" for key, (old, new) in pairs.items() if old != new]:
             raise UserError(

@@ -28,7 +28,9 @@ def test_a_base_starts_from_its_own_loss_and_trains_as_transformers_would(two, f
     assert max(found["errors"].values()) < 1e-4, found["errors"]
 
 
-def test_a_run_survives_a_kill_and_a_resize_and_exports_the_bases_own_type(tmp_path, tmp_path_factory, fork_server, family):
+def test_a_run_survives_a_kill_and_a_resize_and_exports_the_bases_own_type(
+    tmp_path, tmp_path_factory, fork_server, family
+):
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -41,7 +43,7 @@ def test_a_run_survives_a_kill_and_a_resize_and_exports_the_bases_own_type(tmp_p
     train_here(run.config, [("kill", 2)])
     run.set(train__workers=2, train__steps=3).train()
     assert [(event["step"], event["workers"]) for event in run.events("start")] == [(0, 1), (1, 1), (2, 2)]
-    pipeline.run_stage("export", run.set(export__dtype="float32").config)
+    pipeline.run_stage("export", run.set(export__precision="fp32").config)
 
     trained = run.tensors()
     for name, parameter in base.named_parameters():
