@@ -12,8 +12,8 @@ from lxml.html import HtmlElement
 
 from ..extract.documents import items_of, load_json, values_at
 from ..extract.forums import thread_place
-from ..extract.markup import decode, parse
-from ..pages import Page, Skip
+from ..extract.markup import parse
+from ..pages import Page, Skip, decode
 from . import crossref
 from .archive import Request, Response
 from .scope import Scope, numbered_url

@@ -28,7 +28,8 @@ _ACTIONS = re.compile(
     r"|[?&](?:do|act|action|mod|view|goto)=(?:log(?:in|out|ging)|reg(?:ister)?|post|reply|report\w*|print\w*"
     r"|findcomment|findpost|get\w+comment|redirect|newpost|lastpost|next\w*|previous)(?:&|$)"
     r"|viewtopic\.php\?(?!(?:.*&)?t=)(?:.*&)?p=|[?&](?:authorid|ordertype)="
-    r"|[/?]threads/[^/]+/(?:post-\d+|latest|unread|reply)|/goto/post|/posts/\d+/(?:react|report|bookmark|share)",
+    r"|[/?]threads/[^/]+/(?:post-\d+|latest|unread|reply)|/goto/post|/posts/\d+/(?:react|report|bookmark|share)"
+    r"|/t/[^/]*[^/\d][^/]*/\d+/(?:\d+|print|last)$",
     re.I,
 )
 _CALENDAR = re.compile(

@@ -1,138 +1,422 @@
-"""The main text of a page that is not a thread."""
+"""Finds the main text of a page that is not a forum thread.
 
+Prose counts for the elements around it, and links count against them. The element with the best balance near the
+headline is the article. Its blocks are kept, except those that the markup shows to be clutter or that the site's
+template repeats.
+"""
+
+import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import Any
 
 from lxml import etree
 from lxml.html import HtmlElement
 
 from ..pages import Skip
-from .markup import remove, render, select, text_length, visible_length
+from .markup import Block, blocks_of, fragment_text, join_blocks, title_of
 
-_FURNITURE = etree.XPath(
-    "//nav | //aside | //footer | //header[not(ancestor::article)]"
-    " | //*[@role='navigation' or @role='banner' or @role='contentinfo']"
+
+class _Mark(IntEnum):
+    """What an element's tag and names say about it."""
+
+    NONE = 0
+    CLUTTER = 1
+    """Navigation, sharing or advertising. Layouts give such names to an article's wrappers too."""
+    FOREIGN = 2
+    """Text about the article or from elsewhere, however much it reads like prose: comments, captions, teasers."""
+
+
+_FOREIGN_WORDS = re.compile(
+    r"comments?|comment(?:list|area|aires?|arios?)|komen(?:tar)?|kommentare?|disqus|respond|\w*caption|credits?|byline"
+    r"|breadcrumbs?|cookies?|consent|gdpr|related\w*|recommend\w*|outbrain|taboola|copyright|disclaimer|bio"
 )
-_FURNITURE_NAME = re.compile(
-    r"(?:site-|main-|top-)?(?:nav|navbar|navigation|menu|sidebar|footer|breadcrumbs?|pagination)"
+_CLUTTER_WORDS = re.compile(
+    r"nav|navbar|navigation|menu|sidebar|aside|rail|footer|masthead|toolbar|pagination|pager|shar(?:e|ing)\w*|social"
+    r"|newsletter|subscri\w+|signup|login|promo\w*|sponsor\w*|ads?|advert\w*|banner|popup|modal|widget|teaser|popular"
+    r"|trending|tags|meta|author|date|timestamp|gallery|slideshow|carousel|player|nocontent|cta|excerpt"
 )
-_POST_NAME = re.compile(r"post|comment|message|reply|komen|^article$", re.I)
-_CAPTIONS = etree.XPath("//figcaption | //*[contains(@class, 'wp-caption-text')]")
-_LINKS = etree.XPath("//a[@href]")
-_EMPTY_CELLS = re.compile(r"(?:\| *){5,}")
-_LONG = 1500
-_SHORT = 200  # bytes: less than this beside a list is a heading or a lead-in, not an article
-_MAX_COLUMNS = 30
+_BODY_CLASS = re.compile(r"(?<!\S)(?:hentry|(?:article|entry|post|story)[-_]*(?:body|content|text))(?!\S)", re.I)
+_CLUTTER_TAGS = frozenset(["nav", "aside", "footer", "form", "dialog", "menu", "label"])
+_CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementary", "dialog", "search"])
+_HEADINGS = frozenset(["h1", "h2", "h3", "h4", "h5", "h6"])
+_ITEMS = frozenset(["li", "tr", "dt", "dd", "pre"])
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+# A class that states a fact about the post, such as WordPress's tag-social, does not say what the element is.
+_STATE_CLASS = re.compile(r"(?<!\S)(?:tag|category|has|no|with|is|format|type)[-_]\S*|[-_]+(?:has|with|no)[-_]\S*")
+_WIDE_CHARACTER = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
+_SENTENCE_END = re.compile(r"(?<!\.)[.。।۔።။][\"'”’»“)」]*$")
+_AD_LABEL = re.compile(
+    r"\W*(?:advert(?:isement)?|sponsored|iklan|anzeige|publicidade?|publicité|реклама|广告)\W*", re.I
+)
+
+FEWEST_TEMPLATE_PAGES = 4
+
+# Sizes are in characters.
+_SENTENCE = 60
+_SHORT_ARTICLE = 200
+_LONGEST_TEASER = 400
+_DEPTH_DISCOUNT = 0.7
+_TRUST = {_Mark.NONE: 1.0, _Mark.CLUTTER: 0.5, _Mark.FOREIGN: 0.1}
+_WORTH_WIDENING = 0.25
 
 
-def article_text(tree: HtmlElement) -> str:
-    """Trafilatura's text, except for short pages and those that are only a list or posts, where it errs."""
-    furniture = _furniture(tree)
-    length = text_length(tree, furniture, enough=4 * _SHORT)
-    if _prose_length(tree, furniture) <= min(_SHORT, length / 4):
-        # A tag left open can put a whole article inside the navigation.
-        if _prose_length(tree, [], _LONG) > _LONG:
-            return _main_text(tree)
-        raise Skip("listing", "the page is a list of links") if length else Skip("no_text", "the page has no text")
-    if length <= _SHORT * 1.5 or _is_only_items(tree, furniture, length):
-        return render(tree, without=[*furniture, *_link_blocks(tree)])
-    return _main_text(tree) or render(tree, without=furniture)
+@dataclass(slots=True, eq=False)
+class _Node:
+    """An element that holds text, with totals over its blocks that leave out those in marked descendants."""
+
+    element: HtmlElement
+    parent: "_Node | None"
+    mark: _Mark
+    first: int
+    """The index of its first block."""
+    last: int = 0
+    prose: float = 0.0
+    links: float = 0.0
+    near_prose: float = 0.0
+    """Its prose, discounted by how deep it lies."""
+
+    @property
+    def purity(self) -> float:
+        return self.prose / (self.prose + self.links + 1)
+
+    def lineage(self) -> Iterator["_Node"]:
+        node: _Node | None = self
+        while node:
+            yield node
+            node = node.parent
+
+    def unmark(self) -> None:
+        """Let its text count for its ancestors after all."""
+        self.mark = _Mark.NONE
+        for ancestor in self.parent.lineage() if self.parent else ():
+            ancestor.prose, ancestor.links = ancestor.prose + self.prose, ancestor.links + self.links
+            if ancestor.mark:
+                break
 
 
-def _prose_length(tree: HtmlElement, without: list[HtmlElement], enough: int = _SHORT) -> int:
-    return text_length(tree, [*without, *_LINKS(tree), *tree.iter("h1")], enough)
+def article_text(tree: HtmlElement, template: Collection[str] = ()) -> str:
+    """Return the page's main text. `template` holds the text of the blocks that its site repeats on most pages."""
+    blocks, title = blocks_of(tree), title_of(tree)
+    page = _Outline(blocks, title, template)
+    text = page.main_text()
+    if template and (_size(text) < _SENTENCE or page.is_mostly_template):  # a copy of other pages, for dedup to judge
+        text = _Outline(blocks, title, ()).main_text()
+    for_crawlers = max(_text_for_crawlers(tree, title), key=len, default="")
+    if len(for_crawlers) > 2 * len(text) and (_size(for_crawlers) > _SHORT_ARTICLE or not blocks):
+        return for_crawlers
+    if _size(text) < _SENTENCE and tree.xpath("//*[@style]//p"):  # a page that JavaScript reveals once it has loaded
+        etree.strip_attributes(tree, "style")
+        if _size(revealed := _Outline(blocks_of(tree), title, template).main_text()) >= _SHORT_ARTICLE:
+            return revealed
+    return text if _size(text) >= _SHORT_ARTICLE else page.short_text()
 
 
-def _main_text(tree: HtmlElement) -> str:
-    import trafilatura
+def site_template(trees: Iterable[HtmlElement]) -> frozenset[str]:
+    """Return the text of the blocks that a site repeats on many of these pages.
 
-    _tame_tables(tree)
-    remove(_CAPTIONS(tree))
-    headings = {_letters(element.text_content()) for element in tree.iter("h1", "h2", "h3", "h4", "h5", "h6")}
-    headlines = {_letters(element.text_content()) for element in tree.iter("h1")}
-    pointers = set(_pointers(tree))
-    text = _EMPTY_CELLS.sub("| ", trafilatura.extract(tree, fast=True, include_comments=False) or "")
-    lines = [line for line in text.split("\n") if _letters(line) not in pointers]
-    lines[:3] = [line for line in lines[:3] if _letters(line) not in headlines]  # it is kept as the title
-    while lines and _letters(lines[-1]) in headings:  # what stood under it was clutter
-        lines.pop()
-    trimmed = "\n".join(lines)
-    return trimmed if len(trimmed) > len(text) / 2 else text
+    Pages with the same title and main headings count once, so that an article under several URLs is no template.
+    """
+    pages = {}
+    for tree in trees:
+        blocks = blocks_of(tree)
+        name = (title_of(tree), *(block.text for block in blocks if block.tag == "h1"))
+        pages[name] = {block.text for block in blocks if block.tag not in _HEADINGS}
+    counts = Counter(text for texts in pages.values() for text in texts)
+    return frozenset(text for text, count in counts.items() if count >= max(FEWEST_TEMPLATE_PAGES, 0.4 * len(pages)))
 
 
-def _letters(text: str) -> str:
-    return "".join(text.removeprefix("- ").split())
+def _size(text: str) -> int:
+    """Count characters, where one of Han or Hangul says about as much as three letters."""
+    return len(text) if text.isascii() else len(text) + 2 * len(_WIDE_CHARACTER.findall(text))
 
 
-def _pointers(tree: HtmlElement) -> Iterator[str]:
-    """Paragraphs that are little more than a link to another story, such as "Baca juga: ..."."""
-    for block in {parent for link in _LINKS(tree) for parent in islice(link.iterancestors("p", "div", "li"), 1)}:
-        if block.tag != "li" and len(block) < 5:
-            whole = _letters(block.text_content())
-            linked = sum(len(_letters(link.text_content())) for link in block.iter("a"))
-            if whole and linked >= 0.75 * len(whole) and not whole.startswith("http"):
-                yield whole
+@lru_cache(maxsize=20_000)
+def _mark_by_names(names: str) -> _Mark:
+    if _BODY_CLASS.search(names):
+        return _Mark.NONE
+    words = [word.lower() for word in _NAME_WORD.findall(_STATE_CLASS.sub("", names))]
+    if any(map(_FOREIGN_WORDS.fullmatch, words)):
+        return _Mark.FOREIGN
+    return _Mark.CLUTTER if any(map(_CLUTTER_WORDS.fullmatch, words)) else _Mark.NONE
 
 
-def fast_text(source: str) -> str:
-    """About ten times as fast and less exact: for bulk WARC files."""
+def _mark(element: HtmlElement) -> _Mark:
+    tag = element.tag
+    if tag in ("html", "body", "main") or element.get("itemprop") == "articleBody":
+        return _Mark.NONE
+    if tag == "figcaption":
+        return _Mark.FOREIGN
+    anchor = "" if tag in _HEADINGS else element.get("id", "")  # a heading's id is made from its words
+    if named := _mark_by_names(f"{element.get('class', '')} {anchor}"):
+        return named
+    is_clutter = tag in _CLUTTER_TAGS or element.get("role") in _CLUTTER_ROLES or element.get("hidden") is not None
+    return _Mark.CLUTTER if is_clutter else _Mark.NONE
+
+
+def _ends_sentence(block: Block) -> bool:
+    return bool(_SENTENCE_END.search(block.text[-5:]))
+
+
+def _is_link(block: Block) -> bool:
+    """Tell a block that is little more than a link, such as a menu item or "Baca juga: ...", from a sentence."""
+    if block.linked <= 0.7 * len(block.text) or block.text.startswith(("http", "www.")):
+        return False
+    # A link around a whole paragraph element is a card that leads to another page.
+    return not _ends_sentence(block) or next(_holder(block).iterancestors("a"), None) is not None
+
+
+def _holder(block: Block) -> HtmlElement:
+    """Return the block-level element around a block."""
+    element = block.element
+    return element if element.tag == block.tag else next(element.iterancestors(block.tag), element)
+
+
+def _style(block: Block) -> tuple[str, str] | None:
+    """Return what a paragraph has in common with the others of its article: its class, or else its parent's."""
+    holder = _holder(block)
+    names = holder.get("class") or next((parent.get("class") for parent in holder.iterancestors()), None)
+    return (block.tag, names) if names else None
+
+
+class _Outline:
+    """A page's blocks, and the tree of the elements that hold them."""
+
+    def __init__(self, blocks: list[Block], title: str, template: Collection[str]) -> None:
+        self._blocks, self._template = blocks, template
+        self._headline = _headline(blocks, title)
+        self.is_mostly_template = False
+        self._nodes: dict[HtmlElement, _Node] = {}
+        """Parents come before their children."""
+        self._prose = [self._add(index, block) for index, block in enumerate(blocks)]
+        self._prose_before = [0.0, *accumulate(self._prose)]
+        for node in reversed(self._nodes.values()):
+            node.mark = self._mark_in_context(node)
+            if parent := node.parent:
+                parent.last = max(parent.last, node.last)
+                if not node.mark:
+                    parent.prose += node.prose
+                    parent.links += node.links
+                    parent.near_prose += node.near_prose * (1 if node.first == node.last else _DEPTH_DISCOUNT)
+
+    def _add(self, index: int, block: Block) -> float:
+        """Count a block for its element, and return how much prose it is."""
+        element, missing = block.element, []
+        while element is not None and element not in self._nodes:
+            missing.append(element)
+            element = element.getparent()
+        node = self._nodes.get(element)
+        for element in reversed(missing):
+            node = self._nodes[element] = _Node(element, node, _mark(element), index)
+        assert node
+        node.last, size = index, _size(block.text)
+        if _is_link(block) or block.text in self._template:
+            node.links += size
+            return 0.0
+        own = 0.0 if block.tag in _HEADINGS else size * (1 - block.linked / len(block.text) / 2)
+        prose = own if own >= _SENTENCE else own * own / _SENTENCE / 2
+        node.prose += prose
+        node.near_prose += prose
+        return prose
+
+    def _mark_in_context(self, node: _Node) -> _Mark:
+        """Correct the mark from an element's names by what it holds."""
+        blocks = self._blocks[node.first : min(node.last + 1, node.first + 50)]
+        all_prose = self._prose_before[node.last + 1] - self._prose_before[node.first]
+        is_wrapper = node.mark == _Mark.CLUTTER and all_prose > 0.8 * self._prose_before[-1]
+        if is_wrapper or node.first <= self._headline <= node.last:
+            return _Mark.NONE if all_prose > _SHORT_ARTICLE else node.mark
+        if node.mark == _Mark.CLUTTER and node.prose and node.element.tag not in _CLUTTER_TAGS:
+            is_quoted_post = len(blocks) <= 4 and node.element.find(".//blockquote") is not None
+            return _Mark.NONE if is_quoted_post or _continues_text(node, blocks) else node.mark
+        if node.mark or node.prose > _LONGEST_TEASER:
+            return node.mark
+        is_cut_short = blocks[-1].text.endswith(("...", "…", "…]", "...]"))
+        if is_cut_short and blocks[0].linked and node.element.tag in ("li", "article"):
+            return _Mark.FOREIGN
+        return _Mark.CLUTTER if _is_picture(node, blocks) else _Mark.NONE
+
+    def main_text(self) -> str:
+        if (core := self._core()) is None:
+            return ""
+        # A name that the article's own wrappers bear is no sign of clutter, there or around its other parts.
+        wrappers = set(core.lineage())
+        names = {node.element.get("class") for node in wrappers} - {None, ""}
+        for node in self._nodes.values():
+            if node.mark and (node in wrappers or (node.mark == _Mark.CLUTTER and node.element.get("class") in names)):
+                node.unmark()
+        article = self._widened(core)
+        body = next((node for node in core.lineage() if node.first < node.last), core)
+        repeated = (block.text for block in self._blocks[body.first : body.last + 1] if block.text in self._template)
+        self.is_mostly_template = sum(map(_size, repeated)) > 2 * body.prose
+        first = article.first
+        if first <= self._headline <= article.last and sum(self._prose[first : self._headline]) < _SENTENCE:
+            first = self._headline
+        candidates = [*self._lead(article), *self._blocks[first : article.last + 1]]
+        kept = [block for block in candidates if not self._is_clutter(block, article)]
+        while kept and self._is_trailer(kept[-1]):
+            kept.pop()
+        return "\n".join(block.text for block in kept)
+
+    def _core(self) -> _Node | None:
+        """Return the element with the most prose of its own, unless another lies closer after the headline."""
+        marks: dict[_Node | None, _Mark] = {None: _Mark.NONE}
+        for node in self._nodes.values():
+            marks[node] = max(node.mark, marks[node.parent])
+        unmarked = [not marks[self._nodes[block.element]] for block in self._blocks]
+        before = [0.0, *accumulate(prose * counts for prose, counts in zip(self._prose, unmarked, strict=True))]
+
+        def score(node: _Node) -> float:
+            own = node.near_prose * node.purity * _TRUST[marks[node]]
+            if self._headline < 0:
+                return own
+            if node.last < self._headline:
+                return own * 0.3
+            between = max(0.0, before[node.first] - before[self._headline] - _LONGEST_TEASER)
+            return own / (1 + between / 1000)
+
+        core = max((node for node in self._nodes.values() if node.prose), key=score, default=None)
+        if core is None or (marks[core] and core.prose < _SHORT_ARTICLE):
+            return None
+        is_only_comments = marks[core] == _Mark.FOREIGN and before[-1] < _SHORT_ARTICLE
+        return None if is_only_comments else core
+
+    def _widened(self, core: _Node) -> _Node:
+        """Return the ancestor that holds the rest of an article which is split among several elements."""
+        style = _style(self._blocks[max(range(core.first, core.last + 1), key=self._prose.__getitem__)])
+        best = core
+        for height, node in enumerate(core.lineage()):
+            added, links = node.prose - best.prose, node.links - best.links
+            is_much = added - 2 * links > _WORTH_WIDENING * best.prose or (best.first == best.last and added > links)
+            others = chain(range(node.first, best.first), range(best.last + 1, node.last + 1))
+            if is_much or (added and height <= 4 and any(self._continues(i, style, best, node) for i in others)):
+                best = node
+            if node.element.tag == "article" and node.first <= self._headline <= node.last:
+                break
+        return best
+
+    def _continues(self, index: int, style: tuple[str, str] | None, part: _Node, whole: _Node) -> bool:
+        """Tell whether a block outside a part of the article is a paragraph beside it, or one in the same style."""
+        block = self._blocks[index]
+        if self._prose[index] <= _SENTENCE or self._is_clutter(block, whole):
+            return False
+        is_beside = block.tag == "p" and _holder(block).getparent() is part.element.getparent()
+        return is_beside or (style is not None and _style(block) == style)
+
+    def _lead(self, article: _Node) -> list[Block]:
+        """Return the few paragraphs between the headline and the article's body."""
+        between = range(self._headline + 1, article.first) if self._headline >= 0 else ()
+        body = {block.text for block in self._blocks[article.first : article.last + 1]}
+        lead = {
+            block.text: block
+            for block in (self._blocks[index] for index in between if self._prose[index] > _SENTENCE)
+            if block.tag != "li" and _ends_sentence(block) and not self._is_clutter(block, article)
+        }
+        return [block for text, block in lead.items() if text not in body] if len(lead) <= 3 else []
+
+    def _is_clutter(self, block: Block, article: _Node) -> bool:
+        if (_is_link(block) and block.tag != "tr") or _AD_LABEL.fullmatch(block.text):
+            return True
+        if self._headline >= 0 and block is self._blocks[self._headline]:  # it is kept as the title
+            return True
+        if block.text in self._template and _size(block.text) >= _SENTENCE:
+            return True
+        for node in self._nodes[block.element].lineage():
+            if node.first <= article.first and article.last <= node.last:
+                break
+            # Whatever its name, a part with half as much prose as the rest belongs to the article.
+            is_body = node.mark == _Mark.CLUTTER and node.prose > 0.5 * article.prose and node.purity > 0.9
+            if node.mark and not is_body:
+                return True
+        return False
+
+    def _is_trailer(self, block: Block) -> bool:
+        """Tell what cannot end an article: a heading over nothing, a line of the template, or a label and its link."""
+        if block.tag in _HEADINGS or (block.text in self._template and block.tag not in _ITEMS):
+            return True
+        is_label = block.linked > 0.3 * len(block.text) and block.tag not in _ITEMS and _size(block.text) < _SENTENCE
+        return is_label and not _ends_sentence(block)
+
+    def short_text(self) -> str:
+        """Return all but the navigation of a page without an article: a notice, a list or a few posts."""
+        own = [block for block in self._blocks if not self._is_navigation(block)]
+        kept = [block for block in own if not _is_link(block)]
+        kept = [block for block in kept if block.text not in self._template] or kept
+        prose = sum(len(block.text) - block.linked * (not _ends_sentence(block)) for block in kept if block.tag != "h1")
+        if own and prose <= sum(len(block.text) for block in own) / 4:
+            raise Skip("listing", "the page is a list of links")
+        return join_blocks(kept)
+
+    def _is_navigation(self, block: Block) -> bool:
+        lineage = list(self._nodes[block.element].lineage())
+        tags = {node.element.tag for node in lineage}
+        return any(node.mark == _Mark.CLUTTER for node in lineage) or ("header" in tags and "article" not in tags)
+
+
+def _continues_text(node: _Node, blocks: list[Block]) -> bool:
+    """Tell whether an element holds only sentences in paragraphs, and stands beside a paragraph."""
+    neighbours = (node.element.getprevious(), node.element.getnext())
+    is_plain = node.prose > _SHORT_ARTICLE and all(block.tag == "p" and _ends_sentence(block) for block in blocks)
+    return is_plain and any(other is not None and other.tag == "p" for other in neighbours)
+
+
+def _is_picture(node: _Node, blocks: list[Block]) -> bool:
+    """Tell whether an element holds only a picture and its caption."""
+    element, first = node.element, blocks[0]
+    if element.tag not in ("figure", "div", "center") or first.tag in _ITEMS or first.tag in _HEADINGS:
+        return False
+    if element.tag != "figure" and (len(blocks) > 2 or first.tag == "p" or node.prose > _SHORT_ARTICLE):
+        return False
+    has_image = element.find(".//img") is not None and element.find(".//blockquote") is None
+    return has_image and (element.tag == "figure" or first.element.find(".//img") is None)
+
+
+def _headline(blocks: list[Block], title: str) -> int:
+    """Return the index of the block that the page's title repeats, else that of its only <h1>, else -1."""
+    words = set(re.findall(r"\w+", title.lower()))
+    best, best_score = -1, 0.0
+    for index, block in enumerate(blocks):
+        if block.tag in _HEADINGS and (own := re.findall(r"\w+", block.text.lower())):
+            shared = sum(len(word) for word in set(own) & words)
+            score = shared * (1.5 if block.tag == "h1" else 1) * (shared > 0.6 * sum(map(len, set(own))))
+            if score > best_score and shared > 0.4 * sum(map(len, words)):
+                best, best_score = index, score
+    main = [index for index, block in enumerate(blocks) if block.tag == "h1" and not block.linked]
+    return best if best >= 0 else main[0] if len(main) == 1 else -1
+
+
+def _text_for_crawlers(tree: HtmlElement, title: str) -> Iterator[str]:
+    """Yield what a page that JavaScript draws offers instead: its <noscript> parts, and its body in JSON-LD."""
+    for element in tree.iter("noscript", "script"):
+        if element.tag == "noscript":
+            content = element.text_content() if len(element) else ""
+            if len(content) > _SHORT_ARTICLE and (len(content) > 1000 or "javascript" not in content.lower()):
+                yield _Outline(blocks_of(element), title, ()).main_text()
+        elif element.get("type") == "application/ld+json" and "articleBody" in (element.text or ""):
+            try:
+                bodies = list(_article_bodies(json.loads(element.text, strict=False)))
+            except (ValueError, RecursionError):
+                continue
+            if len(bodies) == 1:  # more are a listing's
+                yield fragment_text(bodies[0].replace("\n", "<br>"))
+
+
+def _article_bodies(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(body := value.get("articleBody"), str):
+        yield body
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _article_bodies(inner)
+
+
+def fast_text(html: str) -> str:
+    """Return resiliparse's main text, which is faster and less exact: for bulk WARC files."""
     from resiliparse.extract.html2text import extract_plain_text
 
-    text: str = extract_plain_text(source, main_content=True, alt_texts=False, list_bullets=False, comments=False)
+    text: str = extract_plain_text(html, main_content=True, alt_texts=False, list_bullets=False, comments=False)
     return text
-
-
-def _furniture(tree: HtmlElement) -> list[HtmlElement]:
-    named = [
-        element
-        for element in tree.iter("div", "ul")
-        if _FURNITURE_NAME.fullmatch(element.get("id") or element.get("class") or "")
-    ]
-    return [*_FURNITURE(tree), *named]
-
-
-def _is_only_items(tree: HtmlElement, furniture: list[HtmlElement], length: int) -> bool:
-    items = select(tree, "li, dd, dt") + _repeated_posts(tree)
-    if len(items) < 3 or _prose_length(tree, [*furniture, *items]) >= min(_SHORT, length / 4):
-        return False
-    # One item with nearly all the text is an article in a wrapper.
-    return max(_own_lengths(tree, set(items)).values(), default=0) < 0.8 * text_length(tree, furniture)
-
-
-def _own_lengths(tree: HtmlElement, items: set[HtmlElement]) -> Counter[HtmlElement]:
-    """The length of each item's text, without that of the items inside it."""
-    lengths, around = Counter[HtmlElement](), list[HtmlElement]()
-    for event, element in etree.iterwalk(tree, events=("start", "end")):
-        if element in items:
-            around = [*around, element] if event == "start" else around[:-1]
-        if around and not (event == "start" and element.tag in ("script", "style")):
-            lengths[around[-1]] += visible_length((element.text if event == "start" else element.tail) or "")
-    return lengths
-
-
-def _repeated_posts(tree: HtmlElement) -> list[HtmlElement]:
-    """Blocks named like a post, of which the page has several alike."""
-    alike = defaultdict(list)
-    for element in tree.iter("div", "article", "section"):
-        if _POST_NAME.search(name := element.get("class") or element.tag):
-            alike[name.split()[0]].append(element)
-    return [element for group in alike.values() if len(group) >= 3 for element in group]
-
-
-def _link_blocks(tree: HtmlElement) -> list[HtmlElement]:
-    """Lists and bars that hold nothing but links: navigation that is not marked as such."""
-    blocks = {parent for link in _LINKS(tree) for parent in islice(link.iterancestors("ul", "ol", "div", "p"), 1)}
-    links = set(_LINKS(tree))
-    short = (block for block in blocks if text_length(block, links, enough=_SHORT) <= _SHORT)
-    return [block for block in short if not re.search(r"\w", render(block, without=links))]
-
-
-def _tame_tables(tree: HtmlElement) -> None:
-    """Trafilatura fills in every spanned or missing cell, which a small page can make billions of."""
-    etree.strip_attributes(tree, "colspan", "rowspan")
-    for row in [row for row in tree.iter("tr") if len(row) > _MAX_COLUMNS]:
-        for cell in row[_MAX_COLUMNS:]:
-            cell.tag, cell.tail = "span", " "
-            row[_MAX_COLUMNS - 1].append(cell)

@@ -1,9 +1,11 @@
-"""From pages to the rows of documents and of drops."""
+"""Turns pages into the rows of documents and of drops: HTML, PDF, plain text, and the replies of JSON APIs."""
 
+import contextlib
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urljoin
@@ -12,16 +14,19 @@ from lxml.html import HtmlElement
 
 from mallam.config.sources import JsonApi, Source
 
-from ..pages import Page, Skip, opted_out
+from ..pages import Page, Skip, decode, is_garbled, opted_out
 from ..robots import page_opt_out
 from . import articles, forums, markup
-from .markup import decode, fragment_text
+from .markup import fragment_text
 from .pdf import pdf_text
 
 Row = dict[str, Any]
+Templates = Mapping[str, Collection[str]]
+"""For each site, the text of the blocks that its pages repeat."""
 _META_TAG = re.compile(rb"<[Mm][Ee][Tt][Aa]\s[^<>]*>")
 _MAY_OPT_OUT = re.compile(rb"noai|train|tdm-", re.I)
 _XMP_RESERVATION = re.compile(rb"tdm:reservation(?:=[\"']|>\s*)1")
+_TEMPLATE_SAMPLE = 20
 _THREAD_CHARACTERS = 1_000_000  # a longer thread is cut between pages
 
 
@@ -35,12 +40,33 @@ class Content:
 
 
 def dropped(page: Page, skip: Skip) -> Row:
-    """A drop is a row with a reason."""
+    """Return the row for a dropped page, which is one with a `reason`."""
     return _row(page, "", {}) | {"reason": skip.reason, "detail": _sound(skip.detail)}
 
 
-def rows_of(pages: Iterable[Page], source: Source) -> Iterator[Row]:
-    """The rows for pages that may be those of one thread, in its order. A failure costs its own page only."""
+def learn_templates(pages: Iterable[Page], source: Source) -> Templates:
+    """Learn each site's template from an even sample of its pages among these."""
+    if source.extractor == "fast" or source.select.text or source.select.posts:
+        return {}
+    sites = defaultdict(list)
+    for page in pages:
+        if page.kind == "html":
+            sites[page.site].append(page)
+    return {
+        site: articles.site_template(_trees(own[:: max(1, len(own) // _TEMPLATE_SAMPLE)]))
+        for site, own in sites.items()
+        if len(own) >= articles.FEWEST_TEMPLATE_PAGES
+    }
+
+
+def _trees(pages: list[Page]) -> Iterator[HtmlElement]:
+    for page in pages:
+        with contextlib.suppress(Skip):  # it is counted when its text is taken
+            yield markup.parse(decode(page.body, page.content_type))
+
+
+def rows_of(pages: Iterable[Page], source: Source, templates: Templates | None = None) -> Iterator[Row]:
+    """Yield the rows for pages that may be those of one thread, in its order. A failure costs its own page only."""
     thread: list[tuple[Page, Content]] = []
     length = 0
     for page in pages:
@@ -49,7 +75,7 @@ def rows_of(pages: Iterable[Page], source: Source) -> Iterator[Row]:
                 raise opted_out(signal)
             if source.api and source.api.text and page.kind != "pdf":
                 yield from _api_rows(page, source.api)
-            elif not (content := read_page(page, source)).posts:
+            elif not (content := read_page(page, source, (templates or {}).get(page.site, ()))).posts:
                 yield _row(page, content.text, content.meta)
             elif any(content.posts == earlier.posts for _, earlier in thread):
                 raise Skip("repeated_page", "another address gave the same posts")
@@ -77,9 +103,9 @@ def _declared_opt_out(page: Page) -> str | None:
     return page_opt_out((meta.get("name") or meta.get("http-equiv", ""), meta.get("content", "")) for meta in metas)
 
 
-def read_page(page: Page, source: Source) -> Content:
+def read_page(page: Page, source: Source, template: Collection[str] = ()) -> Content:
     if page.kind == "html":
-        content = _read_html(decode(page.body, page.content_type), source)
+        content = _read_html(decode(page.body, page.content_type), source, template)
     elif page.kind == "pdf":
         content = Content(pdf_text(page.body))
     elif page.kind == "text":
@@ -89,10 +115,12 @@ def read_page(page: Page, source: Source) -> Content:
         raise Skip("not_text", f"its type is {page.media_type or 'unknown'}{hint}")
     if not (content.text or any(content.posts)):
         raise Skip("no_text", "no text was found")
+    if is_garbled(content.text or "\n".join(passage.text for post in content.posts for passage in post)):
+        raise Skip("garbled", "its text is not in the charset that it declares, or was damaged before")
     return content
 
 
-def _read_html(html: str, source: Source) -> Content:
+def _read_html(html: str, source: Source, template: Collection[str]) -> Content:
     chosen = source.select
     if source.extractor == "fast":
         return Content(articles.fast_text(html))
@@ -108,7 +136,7 @@ def _read_html(html: str, source: Source) -> Content:
         return Content(_selected_text(tree, chosen.text, chosen.posts), meta=meta)
     if engine:
         return Content(posts=forums.read_posts(bodies, engine), meta=meta | {"engine": engine.name})
-    return Content(articles.article_text(tree), meta=meta)
+    return Content(articles.article_text(tree, template), meta=meta)
 
 
 def _selected_text(tree: HtmlElement, selector: str | None, other: str | None) -> str:
@@ -132,7 +160,12 @@ def _api_rows(page: Page, api: JsonApi) -> Iterator[Row]:
         url = urljoin(page.url or "", str(urls[0])) if urls else page.url
         own = Page(str(ids[0]) if ids else f"{page.id}#{index}", b"", url=url)
         text = item_text(item, api)
-        yield _row(own, text, {}) if text else dropped(own, Skip("no_text", f"no text at {', '.join(api.text)}"))
+        if not text:
+            yield dropped(own, Skip("no_text", f"no text at {', '.join(api.text)}"))
+        elif is_garbled(text):
+            yield dropped(own, Skip("garbled", "its text was damaged by a wrong charset"))
+        else:
+            yield _row(own, text, {})
 
 
 def _row(page: Page, text: str, meta: dict[str, Any]) -> Row:
@@ -142,7 +175,7 @@ def _row(page: Page, text: str, meta: dict[str, Any]) -> Row:
 
 
 def _sound(text: str) -> str:
-    """Without lone surrogates, which JSON and PDFs can hold and Arrow cannot."""
+    """Replace lone surrogates, which JSON and PDFs can hold and Arrow cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -157,7 +190,7 @@ def load_json(page: Page) -> Any:
 
 
 def values_at(value: Any, path: str) -> list[Any]:
-    """All the values at a dotted path. It runs through every element of a list, unless it gives an index."""
+    """Return all the values at a dotted path. It runs through every element of a list, unless it gives an index."""
     found = [value]
     for key in filter(None, path.removeprefix("$").replace("[*]", "").replace("[]", "").split(".")):
         found = [child for parent in found for child in _children(parent, key)]

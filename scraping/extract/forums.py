@@ -20,6 +20,13 @@ class Engine:
 
 ENGINES = (
     Engine(
+        "discourse",  # its view for crawlers, which browsers get inside <noscript>, or a page saved once drawn
+        markers=("crawler-post", "topic-body"),
+        posts=".crawler-post > .post, .topic-body .cooked",
+        quotes="aside.quote, blockquote",
+        clutter="aside.onebox, aside.quote > .title, .lightbox-wrapper .meta, .poll-info, .cooked-selection-barrier",
+    ),
+    Engine(
         "xenforo",
         markers=("message-userContent", "messageText", "message-body"),
         posts=".message-userContent, article.message-body .bbWrapper, .messageContent .messageText",
@@ -61,7 +68,7 @@ _ANY_QUOTE = "blockquote, div.quote"
 _SIGNATURES = ".signature"
 # A quote that names its author or links to a post repeats that post, even one on a page that we lack.
 _ATTRIBUTION = (
-    "[data-source^=post], [data-author], [data-ipsquote-username], [data-ipsquote-contentcommentid], "
+    "[data-source^=post], aside[data-post], [data-author], [data-ipsquote-username], [data-ipsquote-contentcommentid], "
     ".bbCodeBlock-sourceJump, .bbcode_postedby, .quotemain, .quotecontent, .alt2 > div > strong, "
     "blockquote > div > cite, blockquote > cite, a[href*=findpost]"
 )
@@ -144,6 +151,7 @@ _THREAD_ID = re.compile(
     r"(?P<root>.*?)(?:index|forum|viewtopic|showthread|viewthread)\.php\?(?:.*[&;])?(?:t|tid|showtopic)=(?P<id>\d+)"
 )
 _DISCUZ_REWRITE = re.compile(r"(?P<root>.*/)thread-(?P<id>\d+)-(?P<page>\d{1,9})-\d+\.html")
+_DISCOURSE_TOPIC = re.compile(r"(?P<root>.*?)/t/[^/]*[^/\d][^/]*/(?P<id>\d+)/?")
 _SLUG_WITH_ID = re.compile(r".*?[/?](?:threads/[^/]*?\d+|topic/\d+[^/?]*)(?=/?(?:[?&]|$))")
 
 
@@ -159,5 +167,7 @@ def thread_place(url: str) -> tuple[str, int]:
     if mark:
         rest = url[mark.end() :]
         url = url[: mark.start()] + (f"?{rest[1:]}" if mark[0].startswith("?") and rest else rest)
+    if match := _DISCOURSE_TOPIC.fullmatch(url):
+        return f"{match['root']}#{match['id']}", number
     match = _SLUG_WITH_ID.match(url)
     return (match[0] if match else url.rstrip("/")), number

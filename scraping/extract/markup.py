@@ -1,128 +1,66 @@
-"""Parsing HTML within limits, and writing an element out as plain text."""
+"""Parses HTML within limits, and lays it out as blocks of plain text the way a browser shows it.
 
-import codecs
-import math
+All text comes through here: articles, posts and selected elements. Extractors choose among whole blocks, so inline
+markup can neither lose nor reorder the words of a sentence.
+"""
+
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 
-import charset_normalizer
-from lxml import etree, html
+from lxml import etree
 from lxml.cssselect import CSSSelector
 from lxml.html import HtmlElement
 
 from ..pages import Skip
 
-_BOMS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
-_HEADER_CHARSET = re.compile(r"charset\s*=\s*[\"']?([\w.:-]+)", re.I)
-_PAGE_CHARSET = re.compile(rb"<(?:meta[^>]{0,200}?charset|\?xml[^>]{0,50}?encoding)\s*=\s*[\"']?([\w.:-]+)", re.I)
-_NON_ASCII_RUN = re.compile(rb"[^<>\n\x80-\xff]{0,60}[\x80-\xff][^<>\n]{0,2000}")
-_NON_ASCII = re.compile(rb"[\x80-\xff]")
-
-# As browsers do: pages that declare the first use characters of the second.
-_SUPERSETS = {
-    "ascii": "cp1252", "iso8859-1": "cp1252", "iso8859-9": "cp1254", "gb2312": "gb18030", "gbk": "gb18030",
-    "big5": "big5hkscs", "shift_jis": "cp932", "euc_kr": "cp949", "tis-620": "cp874",
-}  # fmt: skip
-_ALIASES = {"x-gbk": "gbk", "windows-874": "cp874", "x-sjis": "shift_jis", "windows-31j": "cp932"}
-_WEB_ENCODINGS = ["cp1252", "gb18030", "cp1256", "big5", "cp1251", "cp932", "euc_jp", "cp949", "cp874", "cp1253"]
-
-
-def decode(body: bytes, content_type: str = "") -> str:
-    """A BOM wins, then valid UTF-8, then what the server or the page declares, then a guess."""
-    for bom, name in _BOMS:
-        if body.startswith(bom):
-            return body.decode(name, "replace")
-    declared = _declared(body, content_type)
-    seven_bit = [name for name in declared if name.startswith("iso2022") or (name.startswith("utf-16") and 0 in body)]
-    if (text := _first_exact(body, [*seven_bit, "utf-8"])) is not None:
-        return text
-    if _is_damaged_utf8(lenient := body.decode("utf-8", "replace")):
-        return lenient
-    legacy = [name for name in declared if not name.startswith("utf")]
-    # Many servers add Latin-1 to every response, and it decodes nearly anything, so it is believed last.
-    if (text := _first_exact(body, [name for name in legacy if name != "cp1252"])) is not None:
-        return text
-    if _looks_western(body):
-        return body.decode("cp1252", "replace")
-    name = next((name for name in legacy if name != "cp1252"), None) or _guess(body)
-    return body.decode(name, "replace")
-
-
-def _declared(body: bytes, content_type: str) -> list[str]:
-    labels = _HEADER_CHARSET.findall(content_type)
-    if found := _PAGE_CHARSET.search(body):
-        labels.append(found[1].decode())
-    return [name for label in labels if (name := _codec(label))]
-
-
-def _codec(label: str) -> str | None:
-    try:
-        name = codecs.lookup(_ALIASES.get(label.lower(), label)).name
-        b"<>  ".decode(name)  # refuses codecs such as zip and hex, which are not charsets
-    except (LookupError, ValueError):
-        return None
-    return _SUPERSETS.get(name, name)
-
-
-def _first_exact(body: bytes, names: list[str]) -> str | None:
-    for name in names:
-        try:
-            return body.decode(name)
-        except UnicodeError:
-            continue
-    return None
-
-
-def _is_damaged_utf8(text: str) -> bool:
-    """True for UTF-8 with a few stray bytes, as when a template cuts a summary in mid-character."""
-    damaged = text.count("\ufffd")
-    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
-    return sound >= 2 * damaged
-
-
-def _looks_western(body: bytes) -> bool:
-    """Accents and curly quotes stand alone among ASCII; other scripts come in runs."""
-    in_runs = sum(len(run) for run in re.findall(rb"[\x80-\x9f\xa1-\xff]{3,}", body))
-    return in_runs * 5 < len(_NON_ASCII.findall(body))
-
-
-def _guess(body: bytes) -> str:
-    """Guess from the passages that are not ASCII, however far down the page they start."""
-    sample = b"\n".join(_NON_ASCII_RUN.findall(body)[:200])
-    best = charset_normalizer.from_bytes(sample, cp_isolation=_WEB_ENCODINGS, preemptive_behaviour=False).best()
-    if best is None:
-        raise Skip("unknown_encoding", "the bytes are not text in any usual encoding")
-    return _codec(best.encoding) or best.encoding
-
-
 MAX_HTML_BYTES = 10_000_000
 MAX_ELEMENTS = 100_000
 
 _INVISIBLE = frozenset(
-    ["script", "style", "noscript", "template", "svg", "iframe", "object", "button", "select", "textarea", "head"]
-)
-_PARAGRAPHS = frozenset(
-    ["p", "div", "section", "article", "main", "header", "footer", "aside", "nav", "blockquote", "pre", "table",
-     "ul", "ol", "dl", "figure", "figcaption", "form", "fieldset", "details", "summary", "hr", "center", "address",
-     "h1", "h2", "h3", "h4", "h5", "h6"]
+    ["script", "style", "noscript", "template", "svg", "iframe", "object", "select", "textarea", "datalist", "title",
+     "video", "audio", "canvas", "rt", "rp", "rtc"]
 )  # fmt: skip
-_LINES = frozenset(["li", "tr", "dt", "dd", "caption"])
+_PARAGRAPHS = frozenset(
+    ["p", "div", "section", "article", "main", "header", "footer", "aside", "nav", "blockquote", "pre", "table", "td",
+     "th", "ul", "ol", "dl", "figure", "figcaption", "form", "fieldset", "details", "summary", "hr", "center",
+     "address", "legend", "dialog", "menu", "h1", "h2", "h3", "h4", "h5", "h6"]
+)  # fmt: skip
+_BREAKS = dict.fromkeys(_PARAGRAPHS, 2) | dict.fromkeys(["li", "tr", "dt", "dd", "caption"], 1)
+_REWRITTEN = frozenset(["sup", "sub", "math", "img", "script"])
 _HIDDEN_STYLE = re.compile(r"display\s*:\s*none", re.I)
+_PREFORMATTED_STYLE = re.compile(r"white-space\s*:\s*pre(?!-line)", re.I)
+# Text for screen readers alone, and the drawn copy of a formula whose source is on the page too.
+_HIDDEN_CLASS = re.compile(r"(?<!\S)(?:sr-only|screen-reader-text|visually-?hidden|katex-html|MathJax_Preview)(?!\S)")
+_FORMULA_IMAGE = re.compile(r"\b(?:math|(?:la)?tex|equation|formula|codecogs|mimetex|ql-img)\b", re.I)
 _SPACE = re.compile(r"[ \t\r\n\f\xa0]+")
-_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_CLOSING = re.compile(r"</(?:body|html)\s*>", re.I)
+_CODE_SPACE = re.compile(r"[ \t\r\n\f]+")  # forums indent code with no-break spaces
+_CONTROL_BYTES = bytes([*range(9), 11, *range(14, 32)])
+_FORM_FEED_TO_SPACE = bytes.maketrans(b"\f", b" ")
+_CLOSING = re.compile(rb"</(?:body|html|BODY|HTML)\s*>")
+_DIGITS = "0123456789+-−=()"
+_SCRIPT_DIGITS = {"sup": str.maketrans(_DIGITS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾"), "sub": str.maketrans(_DIGITS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎")}
+_MATHML = {
+    "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{}", "mover": "{}^{}", "munder": "{}_{}",
+    "munderover": "{}_{}^{}", "mfrac": "{}/{}", "mroot": "{}^(1/{})",
+}  # fmt: skip
+_MAX_COLUMNS = 30
+_MAX_CELL = 400  # characters; a table with a longer cell of several blocks lays out the page
+_MAX_REPEATED_CELL = 80
 
 
 def parse(text: str) -> HtmlElement:
-    """The tree of a page, or Skip when it is empty or past a limit."""
-    # libxml2 discards what follows a stray </html>, which browsers show.
-    data = _CLOSING.sub("", _CONTROLS.sub("", text)).encode("utf-8", "replace")
+    """Return the tree of a page, or raise Skip if it is empty or past a limit."""
+    # lxml refuses to edit text with control characters, and libxml2 discards what follows a stray </html>.
+    data = text.replace("\ufffe", "").replace("\uffff", "").encode("utf-8", "replace")
+    data = _CLOSING.sub(b"", data.translate(_FORM_FEED_TO_SPACE, _CONTROL_BYTES))
     if len(data) > MAX_HTML_BYTES:
         raise Skip("too_large", f"{len(data):,} bytes of HTML; the limit is {MAX_HTML_BYTES:,}")
-    if (tags := data.count(b"<") - data.count(b"</")) > MAX_ELEMENTS:
+    if len(data) > 3 * MAX_ELEMENTS and (tags := data.count(b"<") - data.count(b"</")) > MAX_ELEMENTS:
         raise Skip("too_large", f"{tags:,} elements; the limit is {MAX_ELEMENTS:,}")
-    parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    parser.set_element_class_lookup(etree.ElementDefaultClassLookup(element=HtmlElement))
     tree = etree.fromstring(data, parser) if data.strip() else None
     if tree is None:
         raise Skip("no_text", "the page is empty")
@@ -155,98 +93,262 @@ def title_of(tree: HtmlElement) -> str:
     return " ".join((tree.findtext(".//title") or "").split())
 
 
-def visible_length(text: str) -> int:
-    """In bytes, so that a Han character weighs about what a short word does."""
-    return len("".join(text.split()).encode())
+@dataclass(slots=True, eq=False)
+class Block:
+    """A paragraph, heading, list item, table row or piece of code."""
+
+    text: str
+    element: HtmlElement
+    """The innermost element that holds all of it."""
+    tag: str
+    """That of the innermost block element."""
+    linked: int
+    """How many of its characters are in links."""
+    breaks: int
+    """The line breaks before it."""
 
 
-def _shown(root: HtmlElement, without: Iterable[HtmlElement]) -> Iterator[tuple[str, str, str | None]]:
-    """Each tag that is opened, closed or left out, with the text that follows it."""
-    left_out = without if isinstance(without, set) else set(without)
-    walk = etree.iterwalk(root, events=("start", "end"))
-    skipped = None
-    for event, element in walk:
-        if event == "end" and element is not root:
-            yield "leave" if element is skipped else "close", element.tag, element.tail
-        elif event == "start" and element is not root and (element in left_out or _is_hidden(element)):
-            skipped = element
-            walk.skip_subtree()
-        elif event == "start":
-            yield "open", element.tag, element.text
+def blocks_of(root: HtmlElement, without: Collection[HtmlElement] = ()) -> list[Block]:
+    return _Layout(without).read(root)
 
 
-def render(root: HtmlElement, without: Iterable[HtmlElement] = ()) -> str:
-    """The text as a browser lays it out: paragraphs apart, an item or row a line, code as it is."""
-    layout = _Layout()
-    for step, tag, text in _shown(root, without):
-        if step == "open":
-            layout.open(tag)
-        elif step == "close":
-            layout.close(tag)
-        elif tag in _PARAGRAPHS:
-            layout.gap(1)
-        layout.write(text)
-    return layout.text()
+def join_blocks(blocks: Iterable[Block]) -> str:
+    return "".join(f"{chr(10) * block.breaks}{block.text}" for block in blocks).lstrip("\n")
 
 
-def text_length(root: HtmlElement, without: Iterable[HtmlElement], enough: float = math.inf) -> int:
-    """The visible length of what `render` would give, counted no further than is `enough`."""
-    length = 0
-    for _, _, text in _shown(root, without):
-        if text and (length := length + visible_length(text)) > enough:
-            break
-    return length
+def render(root: HtmlElement, without: Collection[HtmlElement] = ()) -> str:
+    """Return an element's text: paragraphs apart, a line for each item or row, and code as it is."""
+    return join_blocks(blocks_of(root, without))
 
 
 def fragment_text(markup: str) -> str:
-    """The text of a piece of HTML, such as a field of a JSON reply."""
+    """Return the text of a piece of HTML, such as a field of a JSON reply."""
     return render(parse(f"<div>{markup}</div>"))
 
 
-def _is_hidden(element: HtmlElement) -> bool:
-    if element.tag in _INVISIBLE:
-        return True
-    shown_later = element.tag == "body" or "spoiler" in element.get("class", "")
-    return not shown_later and bool(_HIDDEN_STYLE.search(element.get("style", "")))
+_Open = tuple[HtmlElement, str, bool, str]
+"""An open element, its block's tag, whether it is in a link, and how it treats white space: "", "pre" or "code"."""
 
 
 class _Layout:
-    """Collects text. Breaks and spaces are only owed until more text comes, so none pile up or dangle."""
+    """One walk over a tree. A space or break is only owed until more text comes, so none pile up or dangle."""
 
-    def __init__(self) -> None:
+    def __init__(self, without: Collection[HtmlElement]) -> None:
+        self._without = without
+        self._blocks: list[Block] = []
+        self._open: list[_Open] = []
         self._pieces: list[str] = []
-        self._breaks = 0
+        self._holder: _Open | None = None
+        self._holder_depth = self._lowest_depth = 0
+        self._linked = self._breaks = 0
         self._space = ""
-        self._preformatted = 0
 
-    def gap(self, breaks: int) -> None:
-        self._breaks = max(self._breaks, breaks)
+    def read(self, root: HtmlElement) -> list[Block]:
+        self._open.append((root, "div", False, ""))
+        walk = etree.iterwalk(root, events=("start", "end"))
+        for event, element in walk:
+            if event == "end":
+                self._close(element, has_tail=element is not root)
+            elif not self._enter(element, is_root=element is root):
+                walk.skip_subtree()
+        self._end_block(2)
+        return self._blocks
 
-    def open(self, tag: str) -> None:
-        self._preformatted += tag == "pre"
+    def _enter(self, element: HtmlElement, is_root: bool) -> bool:
+        """Open an element, and return whether its children are still to be read."""
+        tag, (_, block_tag, in_link, spacing) = element.tag, self._open[-1]
+        style = element.get("style")
+        if tag in _BREAKS:
+            self._end_block(_BREAKS[tag])
+            block_tag = tag
+        if tag == "pre" or (style and _PREFORMATTED_STYLE.search(style) and tag in ("div", "code")):
+            spacing = "pre"
+        elif tag == "code":
+            spacing = spacing or "code"
+        self._open.append((element, block_tag, in_link or (tag == "a" and "href" in element.attrib), spacing))
+        if not is_root and self._is_hidden(element, tag, style):
+            return False
         if tag == "br":
+            self._line_break()
+        elif tag in _REWRITTEN and (text := _rewritten(element, self._last_character())) is not None:
+            if not (text.startswith("$") and self._pieces[-1:] == [text]):  # a formula, and its fallback image
+                self._write(text)
+            return False
+        elif tag == "table" and _holds_data(element):
+            self._write_table(element)
+            return False
+        elif text := element.text:
+            self._write(text)
+        return True
+
+    def _is_hidden(self, element: HtmlElement, tag: str, style: str | None) -> bool:
+        if element in self._without or (tag in _INVISIBLE and tag != "script"):
+            return True
+        if tag == "button":  # unless a sentence names it
+            return not ((self._pieces or self._open[-1][1] == "p") and (element.tail or "").strip())
+        names = element.get("class", "")
+        if style and _HIDDEN_STYLE.search(style):
+            return tag not in ("html", "body") and "spoiler" not in names
+        return tag == "span" and bool(_HIDDEN_CLASS.search(names))
+
+    def _close(self, element: HtmlElement, has_tail: bool) -> None:
+        tag = element.tag
+        if tag in _BREAKS:
+            self._end_block(_BREAKS[tag])
+        self._open.pop()
+        self._lowest_depth = min(self._lowest_depth, len(self._open))
+        if has_tail and (tail := element.tail):
+            self._write(tail)
+        elif tag == "del" and getattr(element.getnext(), "tag", "") == "ins":  # 50 corrected to 40 is not 5040
+            self._write(" ")
+
+    def _last_character(self) -> str:
+        return self._space or (self._pieces[-1][-1] if self._pieces else " ")
+
+    def _line_break(self) -> None:
+        if self._open[-1][3] == "pre":
+            self._write("\n")
+        elif self._space == "\n":
+            self._end_block(2)
+        elif self._pieces:
+            self._space = "\n"
+        else:
             self._breaks = min(2, self._breaks + 1)
-        elif tag in ("td", "th"):
-            self._space = " | "
-        self._edge(tag)
 
-    def close(self, tag: str) -> None:
-        self._preformatted -= tag == "pre"
-        self._edge(tag)
+    def _write(self, text: str) -> None:
+        _, _, in_link, spacing = self._open[-1]
+        if spacing == "pre":
+            words, trailing = text, ""
+        else:
+            words = text.strip(" \t\r\n\f" if spacing else " \t\r\n\f\xa0")
+            if not words or text[0] != words[0]:
+                self._space = self._space or " "
+            if not words:
+                return
+            trailing = "" if text[-1] == words[-1] else " "
+            if "  " in words or not words.isprintable():
+                words = (_CODE_SPACE if spacing else _SPACE).sub(" ", words)
+        if not self._pieces:
+            self._holder, self._holder_depth = self._open[-1], len(self._open)
+            self._lowest_depth = len(self._open)
+        else:
+            if self._space:
+                self._pieces.append(self._space)
+            if self._lowest_depth < self._holder_depth:
+                self._holder, self._holder_depth = self._open[self._lowest_depth - 1], self._lowest_depth
+        self._pieces.append(words)
+        self._linked += len(words) * in_link
+        self._space = trailing
 
-    def _edge(self, tag: str) -> None:
-        self.gap(2 if tag in _PARAGRAPHS else 1 if tag in _LINES else 0)
+    def _end_block(self, breaks: int) -> None:
+        if self._pieces and self._holder:
+            # Soft hyphens and byte-order marks are invisible, and would split a word for every later stage.
+            text = "".join(self._pieces).replace("\xad", "").replace("\ufeff", "").replace("\xa0", " ")
+            if text := text.strip("\r\n").rstrip():
+                self._blocks.append(Block(text, self._holder[0], self._holder[1], self._linked, self._breaks))
+                self._breaks = 0
+            self._pieces, self._linked = [], 0
+        self._breaks, self._space = max(self._breaks, breaks), ""
 
-    def write(self, text: str | None) -> None:
-        if not text:
-            return
-        spaced = text if self._preformatted else _SPACE.sub(" ", text)
-        words = text if self._preformatted else spaced.strip(" ")
-        if spaced != words and spaced.startswith(" "):
-            self._space = self._space or " "
-        if words:
-            self._pieces += ["\n" * self._breaks or self._space, words]
-            self._breaks, self._space = 0, " " if spaced != words and spaced.endswith(" ") else ""
+    def _write_table(self, table: HtmlElement) -> None:
+        """Write a line for each row, with every cell in its own column."""
+        for caption in table.iterchildren("caption"):
+            self._blocks += blocks_of(caption, self._without)
+        spanning: dict[int, tuple[int, str]] = {}  # column -> the last row that a cell from above covers, and its text
+        for number, row in enumerate(table.iter("tr")):
+            if self._is_hidden(row, "tr", row.get("style")):
+                continue
+            texts = {column: text for column, (last, text) in spanning.items() if last >= number}
+            column = linked = 0
+            for cell in row.iterchildren("td", "th"):
+                inner = [] if self._is_hidden(cell, "td", cell.get("style")) else blocks_of(cell, self._without)
+                text = " ".join(" ".join(block.text for block in inner).split())
+                linked += sum(block.linked for block in inner)
+                while column in texts:
+                    column += 1
+                width, height = (_span(cell, name) if column < _MAX_COLUMNS else 1 for name in ("colspan", "rowspan"))
+                for covered in range(column, column + (width if column + width <= _MAX_COLUMNS else 1)):
+                    texts[covered] = own = text if covered == column else ""
+                    if height > 1 and width <= _MAX_COLUMNS:
+                        spanning[covered] = number + height - 1, own if len(own) <= _MAX_REPEATED_CELL else ""
+            cells = [texts.get(index, "") for index in range(max(texts, default=-1) + 1)]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                self._blocks.append(Block(" | ".join(cells).lstrip(), row, "tr", linked, self._breaks))
+                self._breaks = 1
 
-    def text(self) -> str:
-        return "".join(self._pieces[1:]).strip("\n").rstrip()
+
+def _span(cell: HtmlElement, name: str) -> int:
+    value = cell.get(name, "").strip()[:9]
+    return max(1, int(value)) if value.isdecimal() else 1
+
+
+def _holds_data(table: HtmlElement) -> bool:
+    """Tell a table of data, whose rows are lines, from one that lays out a page, whose cells are blocks."""
+    if next(table.iterdescendants("table", "pre", "form", "h1", "h2"), None) is not None:
+        return False
+    if not any(len(row) > 1 for row in table.iter("tr")) or _has_text_outside_cells(table):
+        return False
+    cells = (cell for cell in table.iter("td") if next(cell.iter("p", "div", "br", "li"), None) is not None)
+    return all(len(" ".join(cell.text_content().split())) <= _MAX_CELL for cell in cells)
+
+
+def _has_text_outside_cells(element: HtmlElement) -> bool:
+    if (element.text or "").strip() or any((child.tail or "").strip() for child in element):
+        return True
+    cells = ("td", "th") if element.tag == "tr" else ("caption",)
+    return any(_has_text_outside_cells(child) for child in element if child.tag not in cells)
+
+
+def _rewritten(element: HtmlElement, before: str) -> str | None:
+    """Return the text for an element whose meaning is not in its characters alone, or None to read it as usual."""
+    if element.tag == "script":
+        return _tex(element.text or "") if element.get("type", "").startswith("math/tex") else ""
+    if element.tag == "img":
+        return _image_text(element)
+    if element.tag == "math":
+        source = element.get("alttext") or element.xpath("string(.//annotation[contains(@encoding, 'tex')])")
+        return _tex(source) if source.strip() else _mathml(element)
+    text = element.text_content()
+    word = text.strip()
+    if re.fullmatch(r"[-−+(]*[0-9][-−+=()0-9]*|[-−+]", word):
+        return text.translate(_SCRIPT_DIGITS[element.tag])
+    # 1st, 2e and Mme are words, and [3] is a note; 2^n and V_max are not.
+    is_ordinal = element.tag == "sup" and word.isalpha() and (len(word) > 1 or (before.isdigit() and word in "eoaºª"))
+    if is_ordinal or not (before.isalnum() or before == ")") or not re.match(r"[-−+]?\w", text):
+        return None
+    return ("^" if element.tag == "sup" else "_") + text.replace(word, _grouped(word))
+
+
+def _grouped(term: str) -> str:
+    return term if re.fullmatch(r"[-−]?[\w.]*|.|\([^()]*\)", term) else f"({term})"
+
+
+def _tex(source: str) -> str:
+    source = re.sub(r"^\{\\(?:display|text)style\s*(.*)\}$", r"\1", " ".join(source.split())).strip("$ ")
+    return f"${source}$" if source else ""
+
+
+def _image_text(image: HtmlElement) -> str:
+    """Return the alt text of a formula or an emoji, which is part of its sentence. A picture's is not."""
+    alt = image.get("alt", "").strip()
+    if not alt or len(alt) > 1000:
+        return ""
+    if len(alt) <= 12 and not re.search(r"[\w!-~]", alt):
+        return alt
+    is_tex = re.search(r"\\[a-zA-Z]{2}|\w\^[\w{]|^\S{1,12} ?= ?[^=]{1,30}$", alt) and not re.search(r"https?:|:\\", alt)
+    named = _FORMULA_IMAGE.search(image.get("class", "")) or re.search(r"latex|/math/render", image.get("src", ""))
+    return _tex(alt) if is_tex or named else ""
+
+
+def _mathml(element: HtmlElement, depth: int = 0) -> str:
+    if element.tag in ("annotation", "annotation-xml") or depth > 100:
+        return ""
+    terms = [_mathml(child, depth + 1) for child in element]
+    if (form := _MATHML.get(element.tag)) and form.count("{}") == len(terms):
+        return form.format(*map(_grouped, terms))
+    separator = {"mtable": "; ", "mtr": ", ", "mfenced": ", "}.get(element.tag, "")
+    own = element.text or ""
+    text = (own if element.tag == "mtext" else own.strip()) + separator.join(terms)
+    return {"msqrt": f"√{_grouped(text)}", "mfenced": f"({text})"}.get(element.tag, text)

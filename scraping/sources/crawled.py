@@ -13,7 +13,7 @@ from mallam.readers import Rows
 
 from ..crawl.archive import Response, read_record, read_records
 from ..crawl.scope import Scope
-from ..extract.documents import Row, dropped, rows_of
+from ..extract.documents import Row, dropped, learn_templates, rows_of
 from ..extract.forums import thread_place
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts
@@ -21,6 +21,7 @@ from .batch import Batch
 
 _BATCH_BYTES = 64 << 20
 _BATCH_THREADS = 2000
+_TEMPLATE_SAMPLE = 400
 
 Place = tuple[str, int]
 """A WARC file's name, and where a record starts in it."""
@@ -44,7 +45,10 @@ class _Stored(Batch):
                     page = response.page
                     yield replace(page, opt_out=page.opt_out or self.sites.opt_out(page.id))
 
-        rows = [row for thread in self.threads for row in rows_of(pages(thread), self.source)]
+        sample = (thread[0] for thread in self.threads[:: max(1, len(self.threads) // _TEMPLATE_SAMPLE)])
+        responses = (read_record(self.folder / warc, start) for warc, start in sample)
+        templates = learn_templates((response.page for response in responses if response.ok), self.source)
+        rows = [row for thread in self.threads for row in rows_of(pages(thread), self.source, templates)]
         return self.tables(rows + drops)
 
 

@@ -13,7 +13,7 @@ from mallam.errors import UserError
 from mallam.readers import Block, InputFile, Rows, blocks
 from mallam.readers.streams import BadRow, Stream
 
-from ..extract.documents import Row, dropped, rows_of
+from ..extract.documents import Row, Templates, dropped, learn_templates, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
 from .batch import Batch
 from .records import needs_reshaping, reshape, turns_of
@@ -71,15 +71,19 @@ class _PageFiles(Batch):
     files: list[InputFile]
 
     def read(self) -> Rows:
-        return self.tables(row for file in self.files for row in self._rows(file))
+        pages = [self._page(file) for file in self.files]
+        templates = learn_templates(pages, self.source)
+        return self.tables(row for page in pages for row in self._rows(page, templates))
 
-    def _rows(self, file: InputFile) -> Iterator[Row]:
+    def _page(self, file: InputFile) -> Page:
         encoding = self.source.encoding if file.suffix != ".pdf" else None
         with Stream(file.path, encoding) as stream:
             chunks = iter(partial(io.BufferedReader(stream).read, 1 << 20), b"")
             body = b"".join(itertools.islice(chunks, 1 + (MAX_FILE_BYTES >> 20)))
-        page = Page(file.name, body, PAGE_TYPES[file.suffix])
-        if len(body) > MAX_FILE_BYTES:
+        return Page(file.name, body, PAGE_TYPES[file.suffix])
+
+    def _rows(self, page: Page, templates: Templates) -> Iterator[Row]:
+        if len(page.body) > MAX_FILE_BYTES:
             yield dropped(page, Skip("too_large", f"more than {MAX_FILE_BYTES:,} bytes"))
         else:
-            yield from rows_of([page], self.source)
+            yield from rows_of([page], self.source, templates)

@@ -18,7 +18,7 @@ from mallam.readers import InputFile, Rows
 from mallam.readers.streams import Stream
 from mallam.url_keys import without_keys
 
-from ..extract.documents import dropped, rows_of
+from ..extract.documents import dropped, learn_templates, rows_of
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts, page_opt_out
 from .batch import Batch
@@ -34,7 +34,8 @@ class _Records(Batch):
     pages: list[tuple[Page, Skip | None]]
 
     def read(self) -> Rows:
-        each = ([dropped(page, skip)] if skip else rows_of([page], self.source) for page, skip in self.pages)
+        templates = learn_templates((page for page, skip in self.pages if not skip), self.source)
+        each = ([dropped(page, skip)] if skip else rows_of([page], self.source, templates) for page, skip in self.pages)
         return self.tables(row for rows in each for row in rows)
 
 

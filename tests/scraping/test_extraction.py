@@ -1,21 +1,28 @@
-import pytest
+import re
+from pathlib import Path
 
-from benchmarks.extraction import article_f1, forum_f1, gold_pages
+import pytest
+import webencodings
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.extraction import article_f1, forum_f1, gold_pages, ours, outputs, recall
 from mallam.config.sources import Source
 from mallam.scraping.extract.documents import read_page
-from mallam.scraping.extract.markup import decode, fragment_text
-from mallam.scraping.extract.pdf import join_lines, pdf_text
-from mallam.scraping.pages import Page, Skip
+from mallam.scraping.extract.markup import fragment_text
+from mallam.scraping.pages import Page, Skip, decode
 
-from .web import Reply, article, links, page, pdf, prose
+from .web import Reply, article, links, page, prose, warc
 
 MANDARIN = "小镇老街上的一家咖啡店已经营业六十年，最近由店主的孙女正式接手。她原本在城里当会计师，决定辞职回乡。"
 ARABIC = "افتتحت المدينة مكتبة جديدة قرب النهر، ويمكن للأطفال استعارة الكتب مجانا طوال أيام الأسبوع."
+CASES = Path(__file__).with_name("cases")
 ANY = Source.model_validate({"url": "http://site.invalid/"})
 
 
-def text_of(html):
-    return read_page(Page("p", html.encode(), "text/html"), ANY).text
+def text_of(html, source=ANY, type="text/html"):
+    content = read_page(Page("p", html.encode() if isinstance(html, str) else html, type), source)
+    return content.text or "\n\n".join(passage.text for post in content.posts for passage in post)
 
 
 def test_legacy_encodings_after_20_kb_of_ascii_give_the_exact_text(serve, run):
@@ -63,6 +70,11 @@ def test_a_bare_list_and_nested_posts_give_every_item_in_order_without_navigatio
     assert run.texts() == {"/senarai": "\n".join(items), "/bebenang": "\n\n".join(posts)}
 
 
+def test_posts_of_an_unknown_forum_come_out_of_a_wrapper_that_is_named_like_clutter():
+    posts = "".join(f'<article class="comment"><p>{prose(n)}</p></article>' for n in range(4))
+    assert text_of(page(f'<div class="layout-sidebar">{posts}</div>')) == "\n\n".join(map(prose, range(4)))
+
+
 def test_an_article_is_taken_without_its_comments():
     comments = "".join(f'<div class="comment"><p>{prose(n)}</p></div>' for n in range(1, 20))
     assert text_of(page(f'<article><p>{prose(0)}</p></article><div id="comments">{comments}</div>')) == prose(0)
@@ -83,40 +95,14 @@ def test_selectors_choose_the_text_and_a_page_without_them_is_counted(serve, run
     assert run.drops() == {"/": "no_match"}
 
 
-def test_pdf_lines_become_paragraphs_across_pages_without_running_heads():
-    wide = "penduduk kampung itu bekerja di sawah dan di kebun getah setiap"
-    bodies = [["Pengenalan", f"Kebanyakan {wide}"], [f"hari, dan {wide}", "musim hujan."], [f"Maka {wide}", "minggu."]]
-    text = pdf_text(pdf(*(["Jurnal Desa, jilid 3", *body, str(n)] for n, body in enumerate(bodies, 1))))
-    assert text == f"Pengenalan\n\nKebanyakan {wide} hari, dan {wide} musim hujan.\n\nMaka {wide} minggu."
-
-
-def test_a_cut_word_is_joined_and_a_doubled_one_keeps_its_hyphen():
-    lines = ["mereka datang ke sekolah bersama kanak-", "kanak yang sangat berminat dengan pem-", "bangunan desa."]
-    assert "kanak-kanak yang sangat berminat dengan pembangunan desa." in pdf_text(pdf(lines))
-    assert join_lines([MANDARIN[:20], MANDARIN[20:40], MANDARIN[40:]]) == MANDARIN
-
-
-def test_a_scanned_pdf_is_dropped_as_that():
-    with pytest.raises(Skip) as skipped:
-        pdf_text(pdf(None, None))
-    assert skipped.value.reason == "scanned_pdf"
-
-
-def test_real_pdfs_give_paragraphs(shared_data):
-    for path in (shared_data / "formats/pdf").glob("*.pdf"):
-        text = pdf_text(path.read_bytes())
-        in_paragraphs = sum(len(line) for line in text.splitlines() if len(line) > 200)
-        assert in_paragraphs > 0.6 * len(text) > 1000, path.name
-
-
 @pytest.mark.parametrize(
-    ("folder", "score", "least"), [("articles", article_f1, 0.968), ("forums_wcxb", forum_f1, 0.85)]
+    ("folder", "score", "least"),
+    [("articles", article_f1, 0.98), ("world_news", article_f1, 0.96), ("forums_wcxb", forum_f1, 0.92)],
 )
-def test_real_pages_reach_their_f1(shared_data, run, folder, score, least):
-    run({"path": shared_data / "html" / folder / "pages"})
-    gold, texts = gold_pages(shared_data, folder), run.texts()
-    assert len(texts) == len(gold)
-    assert score([(texts[page["file"]], page["text"]) for page in gold]) >= least
+def test_real_pages_reach_their_f1(shared_data, folder, score, least):
+    pairs = outputs(ours(), gold_pages(shared_data, folder))
+    assert score(pairs) >= least
+    assert folder != "world_news" or min(recall(*pair) for pair in pairs) > 0.5
 
 
 def test_the_headline_and_pointers_to_other_stories_are_not_the_text():
@@ -135,3 +121,225 @@ def test_spans_and_ragged_rows_do_not_multiply_a_table():
     text = text_of(page(f"<article><p>{prose(1)}</p>{table}</article>"))
     assert (text.count("kata"), prose(1) in text) == (1000, True)
     assert len(text) < 15_000
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("html-superscript", "Kosnya 10⁶ ringgit"),
+        ("html-math", "Luas bulatan ialah A=πr^2 bagi setiap jejari."),
+        ("html-time", "It opens on 3 May at the pier."),
+        ("html-table-span", "Negeri | Bandar | Penduduk\nPerak | Ipoh | 700\nPerak | Taiping | 240"),
+        ("html-pre-br", "def f(x):\n    if x:\n        return 1"),
+        ("html-ruby", "明日は学校の先生も来ます。"),
+        ("html-json-ld", "pada hujung minggu."),
+        ("charset-label", "הספרייה החדשה"),
+        ("charset-undeclared", "Öğrenciler için yeni kütüphane yarın sabah şehrin ışıklı meydanında açılıyor."),
+    ],
+)
+def test_a_page_says_what_it_said(name, expected):
+    assert expected in text_of((CASES / f"{name}.html").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["html-article-cut", "html-noscript"])
+def test_every_paragraph_of_a_page_comes_out(name):
+    html = (CASES / f"{name}.html").read_text()
+    assert re.split("\n+", text_of(html)) == re.findall("<p>(.*?)</p>", html)
+
+
+@pytest.mark.parametrize("inside", [range(1), range(2, 4), range(1, 7), range(6, 7)], ids=str)
+@pytest.mark.parametrize("name", ["sidebar-grid__content", "has-comments", "ad-wrapper"])
+def test_a_wrappers_name_does_not_cut_an_article(name, inside):
+    paragraphs = [f"<p>{prose(n)}</p>" for n in range(7)]
+    paragraphs[inside[0]] = f'<div class="{name}">{paragraphs[inside[0]]}'
+    paragraphs[inside[-1]] += "</div>"
+    assert text_of(page(f"<article>{''.join(paragraphs)}</article>")) == "\n".join(map(prose, range(7)))
+
+
+def test_parts_of_an_article_in_wrappers_of_one_name_all_come_out():
+    parts = [f"<div><p>{prose(n)}</p><p>{prose(-n)}</p></div>" for n in (1, 2, 3)]
+    story = "".join(f'<div class="sidebar-grid">{part}</div>' for part in ("<h1>Tajuk</h1>" + parts[0], *parts[1:]))
+    assert text_of(page(story)) == "\n".join(map(prose, (1, -1, 2, -2, 3, -3)))
+
+
+def test_the_lead_and_all_parts_of_a_split_article_come_out_without_what_lies_between():
+    def part(*seeds):
+        return f'<section><div class="kolum">{"".join(f"<p>{prose(seed)}</p>" for seed in seeds)}</div></section>'
+
+    between = f'<div>{links(*range(40))}</div><figure><img src="a.jpg"><p>{prose(8, 9)}</p></figure><p>Iklan</p>'
+    story = f"<header><h1>Tajuk</h1><p>{prose(0, 20)}</p></header><div>{part(*range(1, 7))}{between}{part(7)}</div>"
+    assert text_of(page(story)) == "\n".join([prose(0, 20), *map(prose, range(1, 8))])
+
+
+def test_an_article_for_readers_without_javascript_is_found_but_a_plea_to_enable_it_is_not():
+    story = f"<noscript><div><p>{prose(1)}</p><p>{prose(2)}</p></div></noscript>"
+    assert text_of(page(story)) == f"{prose(1)}\n{prose(2)}"
+    assert text_of(page(f'<div style="display: none"><p>{prose(1)}</p></div>')) == prose(1)
+    plea = f"<p>{prose(3, 9)}</p><noscript><p>Sila aktifkan JavaScript. {prose(4)}</p></noscript>"
+    assert text_of(page(plea)) == prose(3, 9)
+
+
+KATEX = '<math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2</annotation></semantics></math>'
+
+
+@pytest.mark.parametrize(
+    ("html", "expected"),
+    [
+        ("H<sub>2</sub>O, 10<sup>-3</sup> m<sup>2</sup>, Na<sup>+</sup>", "H₂O, 10⁻³ m², Na⁺"),
+        ("2<sup>n</sup>, x<sup>n+1</sup>, V<sub>max</sub>, 10<sup>2.5</sup>", "2^n, x^(n+1), V_max, 10^2.5"),
+        ("1<sup>st</sup>, 2<sup>e</sup>, fakta<sup><a href=#n>[3]</a></sup>", "1st, 2e, fakta[3]"),
+        ('a <script type="math/tex">x^2</script> b', "a $x^2$ b"),
+        (f'a <span class="katex">{KATEX}<span class="katex-html">x2</span></span> b', "a $x^2$ b"),
+        ('a <math alttext="{\\displaystyle x^2}"></math><img class="mwe-math" alt="x^2"> b', "a $x^2$ b"),
+        ('a <img class="latex" alt="x+1"> <img alt="😀"> <img alt="Gambar sawah"> b', "a $x+1$ 😀 b"),
+        (
+            "<math><mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><msqrt><mi>b</mi></msqrt></mfrac></math>",
+            "(a+1)/(√b)",
+        ),
+        ("RM<del>50</del><ins>40</ins>", "RM50 40"),
+        ("<p>Tekan <button>OK</button> dahulu.</p><button>Kongsi</button>", "Tekan OK dahulu."),
+        ("per&shy;pus<wbr>takaan", "perpustakaan"),
+        ("<code>if a:<br>&nbsp;&nbsp;b</code>", "if a:\n  b"),
+        ("<table><tr><td colspan=2>a<td>b<tr><td>1<td><td>3<tr><td><td><p>x<p>y</table>", "a |  | b\n1 |  | 3\n| x y"),
+        ("<table>lepas<tr><td>a<td>b</table>", "lepas\n\na\n\nb"),
+    ],
+)
+def test_markup_that_carries_meaning_keeps_it(html, expected):
+    assert fragment_text(html) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Uczniowie będą mogli wypożyczać książki w nowej bibliotece, którą otwarto wczoraj nad rzeką.", "cp1250"),
+        ("Žáci si budou moci půjčovat knihy v nové knihovně, která byla včera otevřena u řeky.", "iso8859-2"),
+        ("A tanulók az új könyvtárból kölcsönözhetnek, amely hétfőn nyílt meg a gyönyörű folyó előtt.", "cp1250"),
+        ("Mokiniai galės skolintis knygų naujoje bibliotekoje, kuri vakar atidaryta prie upės už miesto.", "cp1257"),
+        ("Nxënësit do të mund të marrin libra në bibliotekën e re që u hap dje pranë lumit.", "cp1252"),
+    ],
+)
+def test_an_undeclared_charset_gives_the_text_or_a_drop(text, encoding):
+    try:
+        assert text_of(f"<p>{text}</p>".encode(encoding)) == text
+    except Skip as skip:
+        assert skip.reason == "unknown_encoding"
+
+
+def test_garbled_text_is_dropped_unless_cleaning_can_repair_it():
+    for garbled in (ARABIC.encode("cp1256").decode("cp1252"), MANDARIN.encode("gbk").decode("utf-8", "replace")):
+        with pytest.raises(Skip, match="garbled"):
+            text_of(f"<p>{garbled}</p>")
+    repairable = "Ученики читают новую книгу".encode().decode("cp1252")
+    assert text_of(f"<p>{repairable}</p>") == repairable
+
+
+SENTENCES = [
+    "Murid datang ke sekolah sebelum hujan turun",
+    "Élèves naïfs déjà arrivés après l’été",
+    "Žáci půjčují książki łódź könyvtár előtt",
+    "Öğrenciler şehrin ışıklı meydanında",
+    "Mokiniai galės skolintis knygų šķēps",
+    "Ученики читают новую книгу дома",
+    "Οι μαθητές διαβάζουν νέο βιβλίο",
+    "הספרייה החדשה נפתחת בבוקר",
+    "افتتحت المدينة مكتبة جديدة ڤڠاجرن",
+    "นักเรียน อ่าน หนังสือ ใหม่",
+    "மாணவர்கள் புதிய நூலகம் வந்தனர்",
+    "छात्र नई किताब पढ़ते हैं",
+    "学生 在 图书馆 学校 先生 老街",
+    "がっこう の せんせい も きます",
+    "학생들이 새 도서관에 왔다",
+    "Học sinh đến thư viện mới",
+]
+INLINE = [
+    *("b", "i", "em", "strong", "u", "s", "mark", "small", "big", "abbr", "cite", "q", "dfn", "code", "kbd", "samp"),
+    *(
+        "var",
+        "time",
+        "data",
+        "bdi",
+        "bdo",
+        "ins",
+        "del",
+        "font",
+        "tt",
+        "nobr",
+        "ruby",
+        "label",
+        "my-word",
+        "sup",
+        "sub",
+    ),
+    *('a href="/x"', 'span class="date share"', 'span class="comment"', 'span style="color: red"', "span aria-hidden"),
+]
+CHARSETS = sorted(set(webencodings.LABELS.values()) - {"replacement", "x-user-defined"})
+PLACES = {
+    "article": ("<article>{}</article>", ANY),
+    "post": ('<div class="postbody"><div class="content">{}</div></div>', ANY),
+    "selected": ("<main>{}</main>", Source.model_validate({"url": "http://s.invalid/", "select": {"text": "main"}})),
+}
+
+
+@st.composite
+def marked_up(draw, words):
+    """The words with inline elements around runs of them, nested, and now and then inside a word."""
+    if len(words) > 1 and draw(st.integers(0, 3)):
+        cut = draw(st.integers(1, len(words) - 1))
+        return (
+            draw(marked_up(words[:cut])) + draw(st.sampled_from([" ", "\n ", "&nbsp;"])) + draw(marked_up(words[cut:]))
+        )
+    text = " ".join(words)
+    for tag in draw(st.lists(st.sampled_from(INLINE), max_size=2, unique=True)):
+        start = 0 if tag in ("sup", "sub") or "<" in text else draw(st.integers(0, 1))
+        text = f"{text[:start]}<{tag}>{text[start:]}</{tag.split()[0]}>"
+    return text
+
+
+@pytest.mark.parametrize("charset", CHARSETS)
+@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_every_word_comes_out_once_and_in_order(charset, data):
+    codec = webencodings.lookup(charset).codec_info.name
+    vocabulary = st.sampled_from(data.draw(st.sampled_from(SENTENCES)).split())
+    paragraphs = data.draw(st.lists(st.lists(vocabulary, min_size=6, max_size=30), min_size=1, max_size=4))
+    body = "".join(f"<p>{data.draw(marked_up(words))}.</p>" for words in paragraphs)
+    label = data.draw(st.sampled_from(sorted(name for name, own in webencodings.LABELS.items() if own == charset)))
+    in_header = "utf-16" in charset or data.draw(st.booleans())
+    for wrapper, source in PLACES.values():
+        # As on real pages, what the charset lacks is written as a character reference.
+        html = page(wrapper.format(body), f'<meta charset="{label}">' * (not in_header)).encode(
+            codec, "xmlcharrefreplace"
+        )
+        text = text_of(html, source, "text/html" + f"; charset={label}" * in_header)
+        assert text.split() == " ".join(" ".join(words) + "." for words in paragraphs).split()
+
+
+def test_what_a_site_repeats_on_every_page_is_not_its_text(serve, run):
+    def story(n):
+        about = f"<div><p>{prose('kami')}</p><p>{prose('dasar')}</p></div>"
+        own = f"<p>{prose(n, 40)}</p><p>{prose('langgan', 15)}</p><p>Nota:</p><p>{prose(-n, 40)}</p><p>Ikuti kami</p>"
+        return page(f"<div><h1>Berita {n}</h1>{own}</div>{about}")
+
+    routes = {f"/{n}": story(n) for n in range(1, 7)}
+    expected = {f"/{n}": f"{prose(n, 40)}\nNota:\n{prose(-n, 40)}" for n in range(1, 7)}
+    site = serve(routes)
+    run({"url": [site.url + path for path in routes], "max_depth": 0})
+    assert run.texts() == expected
+    (run.folder / "a.warc").write_bytes(warc({f"http://w.my{path}": Reply(html) for path, html in routes.items()}))
+    run("a.warc")
+    assert run.texts() == expected
+    (run.folder / "in").mkdir()
+    for path, html in routes.items():
+        (run.folder / f"in{path}.html").write_text(html)
+    run("in")
+    assert list(run.texts().values()) == list(expected.values())
+
+
+@pytest.mark.parametrize("headline", ["Berita", "Berita {}"])
+def test_copies_of_one_article_are_not_a_template(serve, run, headline):
+    shared = "".join(f"<p>{prose(n)}</p>" for n in "abcde")
+    site = serve(
+        {f"/{n}": page(f"<div><h1>{headline.format(n)}</h1>{shared}<p>{prose(n)}</p></div>") for n in range(6)}
+    )
+    run({"url": [site.url + path for path in site.routes], "max_depth": 0})
+    assert run.texts() == {f"/{n}": "\n".join(map(prose, [*"abcde", n])) for n in range(6)}

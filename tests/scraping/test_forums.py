@@ -11,6 +11,12 @@ from .web import links, page, prose
 
 # A post, a quote that names its author, and the address of page n (from 1).
 ENGINES = {
+    "discourse": (
+        '<div class="topic-body crawler-post"><div class="crawler-post-meta">Ali</div><div class="post">{}'
+        '<aside class="onebox">Pratonton</aside></div></div>',
+        '<aside class="quote" data-post="1"><div class="title">Ali:</div><blockquote>{}</blockquote></aside>',
+        lambda n: "/t/cili/7" + f"?page={n}" * (n > 1),
+    ),
     "xenforo": (
         '<article><a class="username">Ali</a><div class="message-userContent"><div class="bbWrapper">{}</div></div>'
         '<aside class="message-signature">Tandatangan</aside></article>',
@@ -75,6 +81,7 @@ def test_a_quote_from_outside_stays_and_repeats_across_pages_go(serve, run):
 def test_different_threads_are_not_joined():
     paths = ["/threads/a.1/", "/threads/a.12/", "/threads/1mdb.3/", "/threads/2020/a", "/threads/2020/b", "/topic/1"]
     paths += ["/topic/12", "/thread-1-1-1.html", "/thread-2-1-1.html", "/t?id=1&page=2", "/t?page=2&id=2", "/?p=1"]
+    paths += ["/t/cili/7", "/t/cili/71", "/t/2020/7", "/t/2021/7"]
     assert len({thread_place(f"https://f.my{path}")[0] for path in paths}) == len(paths)
 
 

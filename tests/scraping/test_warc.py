@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -71,3 +72,8 @@ def test_a_page_that_the_crawler_stored_in_part_is_not_kept_as_whole(run):
     (run.folder / "a.warc").write_bytes(whole + cut)
     run("a.warc")
     assert run.drops() == {"/b": "truncated"}
+
+
+def test_a_body_in_brotli_gives_its_three_paragraphs(run):
+    run(Path(__file__).with_name("cases") / "warc-content-encoding.warc")
+    assert len(run.texts()["/a"].splitlines()) == 3
