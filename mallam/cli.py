@@ -25,6 +25,8 @@ COMMANDS = {
     "train": ("pretrain.commands:train", "Train the model, or resume it."),
     "finetune": ("pretrain.finetuning.stage:finetune", "Tune the model on chats."),
     "eval": ("pretrain.evaluation.stage:eval", "Score a model on held-out text and on tasks."),
+    "compare": ("pretrain.experiments.compare:compare", "Say which of several runs or models is better."),
+    "sweep": ("pretrain.experiments.sweep:sweep", "Train with several values of a setting, and compare."),
     "export": ("pretrain.release.commands:export", "Write a checkpoint as a model that transformers loads."),
     "generate": ("pretrain.release.commands:generate", "Continue a prompt, or chat."),
     "plan": ("pretrain.plan.commands:plan", "Estimate tokens, memory, disk, hours and cost."),

@@ -159,3 +159,7 @@ def run(config: RunConfig, until: str | None = None) -> list[str]:
 
 def write_report(config: RunConfig) -> Path:
     return cast(Path, folder("report").write_report(config))
+
+
+def comparison_page() -> ModuleType:
+    return folder("report.comparison")

@@ -99,6 +99,23 @@ def line_chart(
     }
 
 
+def overlay(curves: Sequence[tuple[str, Sequence[Point]]], size: tuple[int, int] = (480, 280)) -> dict[str, Any]:
+    """Several curves on one scale, each with its CSS class. Their steep first tenth runs off the top."""
+    means = [(kind, [(at, mean) for at, _, mean, _ in thinned(points, size[0] // 4)]) for kind, points in curves]
+    later = [value for _, points in means for _, value in points[len(points) // 10 :]]
+    margin = (max(later) - min(later)) * 0.06 or 1.0
+    x = _Axis(0, max(points[-1][0] for _, points in means) or 1, _LEFT, size[0] - _RIGHT)
+    y = _Axis(min(later) - margin, max(later) + margin, size[1] - _BOTTOM, _TOP)
+    return {
+        "width": size[0],
+        "height": size[1],
+        "box": (x.start, y.end, x.end, y.start),
+        "x_labels": x.labels(size[0] // 90),
+        "y_labels": y.labels(size[1] // 45),
+        "curves": [(kind, " ".join(f"{x(at)},{y(value)}" for at, value in points)) for kind, points in means],
+    }
+
+
 def timeline(rank_rows: Sequence[Row], width: int = 980) -> dict[str, Any]:
     """A lane a rank over a few steps, chosen to end with the last save if there was one."""
     saved = [at for at, row in enumerate(rank_rows) if max(row["save_s"]) > 0.05 * step_seconds(row)]

@@ -28,7 +28,7 @@ _COMPARISON, _EVALUATION = Format("tokenizer comparison", 1), Format("evaluation
 def write_report(config: RunConfig, out: Path | None = None) -> Path:
     """Writes the run's report, by default to report.html in its folder, and returns the path."""
     out = Path(out or config.run_dir / REPORT)
-    if out.exists() and not _is_a_report(out):
+    if out.exists() and not is_page(out, "a mallam run"):
         raise UserError(f"{out} exists and is not a report of mallam's. Move it, or name another file with --out.")
     events = runlog.read_events(config.run_dir)
     values = {
@@ -41,16 +41,17 @@ def write_report(config: RunConfig, out: Path | None = None) -> Path:
         "cluster": _cluster(config, events),
         "evaluation": _stored(config.run_dir / "eval" / "results.json", _EVALUATION),
     }
-    write_text(out, _templates().get_template("report.html").render(values))
+    write_text(out, templates().get_template("report.html").render(values))
     return out
 
 
-def _is_a_report(path: Path) -> bool:
+def is_page(path: Path, title: str) -> bool:
+    """Whether the file is empty or a page of ours with this title, and so may be replaced."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         head = file.read(4096)
-    return not head or (head.lstrip().startswith(b"<!doctype html>") and b": a mallam run</title>" in head)
+    return not head or (head.lstrip().startswith(b"<!doctype html>") and f": {title}</title>".encode() in head)
 
 
 def _stored(path: Path, format: Format) -> Any:
@@ -116,7 +117,7 @@ def _shown(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,

@@ -1,0 +1,1 @@
+"""Tells which settings give the better model: `mallam compare` and `mallam sweep`."""

@@ -1,0 +1,220 @@
+"""`mallam sweep`: trains every combination of some settings with several seeds, and compares them.
+
+A trial is an ordinary run in sweep/, named by its settings. So the same command resumes, and a wider sweep reuses the
+trials of a narrower one.
+"""
+
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from mallam import pipeline, runlog
+from mallam.config import RunConfig
+from mallam.config.load import with_overrides
+from mallam.console import say, warn
+from mallam.errors import RunError, UserError
+from mallam.files import digest_of
+from mallam.lease import Lease
+from mallam.options import ConfigOption, SetOption, run_config
+
+from ..checkpoints import find_checkpoint
+from ..outcomes import GaveUp, Paused
+from ..release.models import checkpoint_model
+from .compare import PAGE, Variant, compare_variants, learning_settings, print_comparison
+
+FOLDER = "sweep"
+UNCHANGED = "unchanged"
+"""As a value of --vary: what the run file says."""
+# Each folder of `data_dir`, and the sections beyond those of the folders before it that decide its content.
+_DATA_FOLDERS = {
+    "crawl": (),
+    "documents": ("sources", "crawl"),
+    "clean": ("clean",),
+    "dedup": ("dedup",),
+    "tokenizer": ("tokenizer",),
+    "shards": ("pack",),
+}
+_DATA_SECTIONS = {section for sections in _DATA_FOLDERS.values() for section in sections}
+_SEEDED = ".seeded"
+
+
+@dataclass(frozen=True)
+class Trial:
+    overrides: tuple[str, ...]
+    """The varied keys, as after --set."""
+    label: str
+    config: RunConfig
+
+
+def sweep(
+    vary: Annotated[
+        list[str], typer.Option(metavar="KEY=A,B", help=f"A key and its values, of which `{UNCHANGED}` may be one.")
+    ],
+    config: ConfigOption = None,
+    set_: SetOption = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Trials of each setting, from the run file's seed up.")] = 2,
+    text: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Compare on this, not held-out text.")] = None,
+) -> None:
+    """Train each combination of values, and say which is best. The same command resumes.
+
+    train.max_hours and train.max_cost cap all the trials together.
+    """
+    base = run_config(config, set_)
+    trials = plan_trials(base, config, set_ or [], vary, seeds)
+    page = base.run_dir / FOLDER / PAGE
+    _check(base, trials, text or (), page)
+    with Lease(base.run_dir / FOLDER):
+        finished = []
+        for number, trial in enumerate(trials, start=1):
+            say(f"==== trial {number} of {len(trials)}: {trial.label}, seed {trial.config.seed}")
+            if _train(trial, base, trials):
+                finished.append(trial)
+        if not finished:
+            raise RunError("No trial finished, so there is nothing to compare.")
+        result = compare_variants(_variants(finished), base.eval, text or ())
+        pipeline.comparison_page().write(result, page)
+    print_comparison(result)
+    best = next(trial for trial in finished if trial.label == result["variants"][0]["name"])
+    _print_advice(best, result["variants"][1:])
+    say(f"The page is {page}")
+    if len(finished) < len(trials):
+        raise RunError(f"{len(trials) - len(finished)} of {len(trials)} trials failed, and are not in the comparison.")
+
+
+def plan_trials(base: RunConfig, path: Path | None, fixed: list[str], vary: Sequence[str], seeds: int) -> list[Trial]:
+    """Every setting's first seed comes before any second one, which is the better use of a cap that ends it."""
+    axes, folder = [_parse_axis(text) for text in vary], base.run_dir / FOLDER
+    settings: dict[str, Trial] = {}
+    for combination in itertools.product(*axes):
+        overrides = tuple(each for each in combination if not each.endswith(f"={UNCHANGED}"))
+        config, label = run_config(path, [*fixed, *overrides]), " ".join(combination)
+        shared = not (base.sources or config.sources or config.tokenizer != base.tokenizer)
+        data = digest_of(config.model_dump(mode="json", include=_DATA_SECTIONS))[:8]
+        config = config.model_copy(update={"data_dir": base.data_dir if shared else folder / f"data-{data}"})
+        if twin := settings.get(key := digest_of([learning_settings(config), data])):
+            raise UserError(f"--vary: '{twin.label}' and '{label}' would train the same model. Leave one out.")
+        settings[key] = Trial(overrides, label, config)
+    trials = []
+    for seed, (key, trial) in itertools.product(range(base.seed, base.seed + seeds), settings.items()):
+        name = f"trial-{key[:8]}-seed-{seed}"
+        wandb = trial.config.wandb.model_copy(update={"name": f"{trial.label} seed={seed}"})
+        own = {"seed": seed, "run_dir": folder / name, "wandb": wandb}
+        trials.append(replace(trial, config=trial.config.model_copy(update=own)))
+    return trials
+
+
+def _parse_axis(text: str) -> list[str]:
+    """`KEY=A,B` as `KEY=A` and `KEY=B`. A comma inside brackets or quotes belongs to its value."""
+    key, equals, values = text.partition("=")
+    if key.strip() in ("seed", "run_dir", "data_dir"):
+        raise UserError(f"--vary {text}: the sweep sets {key} itself. --seeds gives the number of seeds.")
+    try:
+        nodes = yaml.compose(listed := f"[{values}]").value
+    except yaml.YAMLError:
+        nodes = []
+    if not (equals and nodes):
+        raise UserError(f"--vary {text}: write it as KEY=A,B, such as train.lr=0.001,0.003.")
+    return [f"{key.strip()}={listed[node.start_mark.index : node.end_mark.index]}" for node in nodes]
+
+
+def _check(base: RunConfig, trials: Sequence[Trial], files: Sequence[str], page: Path) -> None:
+    from ..evaluation.texts import file_passages
+
+    pipeline.comparison_page().check_target(page)
+    pipeline.stage("eval").check(base)
+    if files:
+        file_passages(files)
+    for trial in trials:
+        pipeline.checked_stages(trial.config, until="train")
+
+
+def _train(trial: Trial, base: RunConfig, trials: Sequence[Trial]) -> bool:
+    """Whether the trial reached its last step. One that diverges does not stop the others."""
+    config = trial.config
+    if config.data_dir != base.data_dir:
+        _seed_data(config, [base, *(other.config for other in trials)])
+    if pipeline.stage("train").why_outdated(config):
+        config = _within_caps(config, base)
+    try:
+        pipeline.run(config, until="train")
+    except GaveUp as error:
+        warn(f"The trial failed: {error}")
+        return False
+    if reason := pipeline.stage("train").why_outdated(config):
+        raise Paused("stopped", reason)
+    return True
+
+
+def _within_caps(config: RunConfig, base: RunConfig) -> RunConfig:
+    """Gives the trial what the sweep's other trials have left of the caps."""
+    from ..launch.monitor import held_spans
+    from ..plan.cost import spending
+
+    others = [folder for folder in config.run_dir.parent.glob("trial-*") if folder != config.run_dir]
+    spent = [spending(held_spans(runlog.read_events(folder)), base.train.price_per_gpu_hour) for folder in others]
+    used = {"max_hours": sum(each.hours for each in spent), "max_cost": sum(each.cost or 0 for each in spent)}
+    left = {key: cap - used[key] for key in used if (cap := getattr(base.train, key)) is not None}
+    for key in [key for key, rest in left.items() if rest <= 0]:
+        message = f"The sweep has used {used[key]:.4g} of train.{key}, {getattr(base.train, key):g}. Raise it to go on."
+        warn(message)
+        raise Paused("budget", message)
+    return config.model_copy(update={"train": config.train.model_copy(update=left)})
+
+
+def _seed_data(config: RunConfig, donors: Sequence[RunConfig]) -> None:
+    """Starts a trial's data from the most similar data at hand. The stages then redo only what is out of date."""
+    if (config.data_dir / _SEEDED).exists():
+        return
+
+    def reusable(donor: RunConfig) -> list[str]:
+        # A tokenizer is kept when its text changes, so trials that differ in their text share one.
+        differ = {name for name in _DATA_SECTIONS if getattr(donor, name) != getattr(config, name)}
+        skipped = {"tokenizer", "shards"} if "tokenizer" in differ else {"shards"} if differ else set()
+        return [name for name in _DATA_FOLDERS if name not in skipped and (donor.data_dir / name).is_dir()]
+
+    def likeness(donor: RunConfig) -> tuple[bool, list[bool], int]:
+        same = [getattr(donor, name) == getattr(config, name) for names in _DATA_FOLDERS.values() for name in names]
+        return "documents" in reusable(donor), same, len(reusable(donor))
+
+    shutil.rmtree(config.data_dir, ignore_errors=True)  # what a kill left of an earlier copy
+    config.data_dir.mkdir(parents=True)
+    donor = max(donors, key=likeness)
+    for name in reusable(donor):
+        ignored = shutil.ignore_patterns(".lease", ".claims", ".work")
+        shutil.copytree(donor.data_dir / name, config.data_dir / name, ignore=ignored, copy_function=_link_or_copy)
+    (config.data_dir / _SEEDED).touch()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Parts and shards are never changed in place, so a hard link is as good as a copy and takes no space."""
+    try:
+        os.link(source, target) if source.endswith((".parquet", ".mds")) else shutil.copy2(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _variants(trials: Sequence[Trial]) -> list[Variant]:
+    variants: dict[str, Variant] = {}
+    for trial in trials:
+        model = checkpoint_model(trial.config, find_checkpoint(trial.config.run_dir))
+        variant = variants.setdefault(trial.label, Variant(trial.label, learning_settings(trial.config), []))
+        variant.models.append(replace(model, name=f"{trial.label}, seed {trial.config.seed}"))
+    return list(variants.values())
+
+
+def _print_advice(best: Trial, others: Sequence[dict[str, Any]]) -> None:
+    sure = others and all(row["total"]["is_worse"] and row["total"]["covers_seeds"] for row in others)
+    heading = "The best" if sure else "The lowest score, though not shown to be better than all the others,"
+    if not best.overrides:
+        say(f"{heading} comes from the run file as it is.")
+        return
+    values = json.loads(json.dumps(with_overrides({}, best.overrides)))  # as plain types
+    say(f"{heading} comes from these lines in the run file:\n\n{yaml.safe_dump(values, allow_unicode=True)}")

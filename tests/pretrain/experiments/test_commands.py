@@ -1,0 +1,112 @@
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from mallam import pipeline, runlog
+from mallam.pretrain.checkpoints import find_checkpoint
+from tests.conftest import MALLAM, wait_until
+from tests.pretrain.release.runs import articles, new_run, write_rows
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def sibling(run, name, **settings):
+    other = new_run(run.dir.parent / name, run.dir, run.dir).set(sources=run.values["sources"], **settings)
+    pipeline.run(other.config, until="train")
+    return other
+
+
+def trials(run):
+    return sorted(run.dir.glob("sweep/trial-*"))
+
+
+def test_checkpoints_and_outside_models_are_compared_by_the_scores_of_eval(run, tmp_path, cli):
+    outside = shutil.copytree(run.dir / "model", tmp_path / "<b>", ignore=shutil.ignore_patterns("manifest.json"))
+    result = json.loads(cli("compare", find_checkpoint(run.dir, 20).path, run.file, outside, "--json").stdout)
+    late, same, early = result["variants"]
+    stored = json.loads((run.dir / "eval" / "results.json").read_text())["heldout"][0]
+    assert late["total"]["bits_per_byte"] == pytest.approx(stored["total"]["bits_per_byte"])
+    assert late["languages"]["ms"]["bits_per_byte"] == pytest.approx(stored["languages"]["ms"]["bits_per_byte"])
+    assert (late["settings"], early["settings"], same["settings"]) == ({"step": 40}, {"step": 20}, None)
+    assert 0 < early["total"]["interval"][0] < early["total"]["difference"] < early["total"]["interval"][1]
+    tie, gap, unknown = result["verdicts"]
+    assert tie.startswith("Cannot tell") and "With one seed each" in gap and "may have seen" in unknown
+    page = (tmp_path / "compare.html").read_text()
+    assert page.count("<polyline") == 4 and "by tokens" in page and "by worker-hours" in page and "<b>" not in page
+
+
+def test_two_seeds_of_one_config_are_not_ranked(run, cli):
+    told = cli("compare", run.dir, sibling(run, "again", seed=1, train__micro_batch=2).dir).stdout
+    assert "Not ranked: these differ only in their seed" in told and "better than" not in told
+
+
+def test_mistakes_are_refused_before_any_work(run, tmp_path, cli):
+    (tmp_path / "compare.html").write_text("mine")
+    early = find_checkpoint(run.dir, 20).path
+    assert "not a comparison" in cli("compare", run.dir, early, status=2).stderr
+    assert "does not exist" in cli("compare", run.dir, "runs/typo", status=2).stderr
+    assert "two different" in cli("compare", run.dir, run.file, status=2).stderr
+    seen = write_rows(tmp_path / "seen.jsonl", list(articles("berita"))[:1])
+    assert "none of these" in cli("compare", run.dir, early, "--text", seen, "-o", "x.html", status=2).stderr
+    for vary, complaint in [
+        ("train.lr", "KEY=A,B"),
+        ("train.rl=1,2", "unknown key"),
+        ("train.lr=0.1,fast", "fast"),
+        ("train.lr=0.01,unchanged", "the same model"),
+        ("seed=1,2", "--seeds"),
+    ]:
+        assert complaint in cli("sweep", "-c", run.file, "--vary", vary, status=2).stderr
+    assert not (run.dir / "sweep").exists() and (tmp_path / "compare.html").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_sweep_finds_the_better_rate_with_no_data_work_and_is_not_repeated(run, cli):
+    command = ["sweep", "-c", run.set(train__steps=10).file, "--vary", "train.lr=1e-6,0.01"]
+    told = cli(*command).stdout
+    assert "train.lr=0.01 is better than train.lr=1e-6" in told and "train:\n  lr: 0.01\n" in told
+    assert told.count("== train took") == told.count(" took ") == len(trials(run)) == 4
+    assert (run.dir / "sweep" / "compare.html").read_text().count("<polyline") == 8
+    again = cli(*command).stdout
+    assert " took " not in again and again.endswith(told[told.index("Bits per byte of") :])
+
+
+@pytest.mark.slow
+def test_a_source_can_be_left_out_and_is_still_scored(run, cli):
+    told = cli(
+        "sweep", "-c", run.set(train__steps=8).file, "--vary", "sources.news=null,unchanged", "--seeds", 1
+    ).stdout
+    assert "== tokenizer" not in told and len(list(run.dir.glob("sweep/data-*"))) == 2
+    rows = {line.split()[0]: line.split()[1:] for line in told.splitlines() if line.strip()}
+    assert rows["sources.news"] == ["used", "left", "out"]
+    assert float(rows["news"][0]) < float(rows["news"][1])
+    assert "not shown to be better" in told and "the run file as it is" in told
+
+
+def test_the_cap_is_on_the_whole_sweep(run, cli):
+    command = ["sweep", "-c", run.set(train__steps=4).file, "--seeds", 1, "--vary"]
+    cli(*command, "train.lr=0.01")
+    assert "train.max_hours" in cli(*command, "train.lr=0.01,0.02", "--set", "train.max_hours=1e-7", status=3).stderr
+    assert len(trials(run)) == 1
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_over_tokenizers_goes_on(run, cli):
+    run.set(train__steps=60, checkpoint__every_steps=5)
+    command = ["sweep", "-c", str(run.file), "--vary", "tokenizer.vocab_size=400,600", "--seeds", "1"]
+    with subprocess.Popen([*MALLAM, *command]) as process:
+        try:
+            saved = "sweep/*/train/checkpoints/*/manifest.json"
+            wait_until(lambda: process.poll() is not None or any(run.dir.glob(saved)), 300)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL
+    told = cli(*command).stdout
+    assert "tokenizer.vocab_size" in told and "== clean" not in told
+    starts = [[e["step"] for e in runlog.read_events(trial) if e["event"] == "start"] for trial in trials(run)]
+    assert len(starts) == 2 and max(steps[-1] for steps in starts) >= 5
