@@ -17,8 +17,7 @@ from .config.load import validated
 from .errors import UserError
 from .files import FileEntry, content_checksums, digest_of, expand_home
 from .ledger import SourceFolder
-from .readers import InputFile, ReadOptions, find_files, source_name
-from .readers.finding import plain_bytes
+from .readers import InputFile, ReadOptions, find_files, plain_bytes, source_name
 
 if TYPE_CHECKING:
     from .readers import Rows

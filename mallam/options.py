@@ -23,7 +23,10 @@ FilesArgument = Annotated[
     typer.Argument(help="Files, folders or globs, to work without a run file.", metavar="FILE..."),
 ]
 OutOption = Annotated[Path | None, typer.Option("--out", "-o", help="Where the result goes, without a run file.")]
-TextFieldOption = Annotated[str | None, typer.Option(help="The field that holds the text, if it is unusual.")]
+FormatOption = Annotated[str | None, typer.Option(help="The files' format, if their suffix does not tell it.")]
+TextFieldOption = Annotated[
+    list[str] | None, typer.Option(help="The field or dotted path that holds the text. Repeat it to join several.")
+]
 EncodingOption = Annotated[str | None, typer.Option(help="The files' encoding, if it is unusual.")]
 SkipBadRowsOption = Annotated[
     bool, typer.Option("--skip-bad-rows", help="Count rows that cannot be read, instead of stopping.")

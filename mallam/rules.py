@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from .config import RunConfig
+from .config.sources import Source
 from .console import say
 from .files import write_text
 from .manifest import MANIFEST, RULES, Fingerprint, read_manifest
@@ -60,6 +61,16 @@ def _is_part_of(part: Any, whole: Any) -> bool:
     if isinstance(part, Mapping) and isinstance(whole, Mapping):
         return all(_is_part_of(value, whole.get(key)) for key, value in part.items())
     return bool(part == whole)
+
+
+def source_in_run(config: RunConfig, name: str) -> Source:
+    """Returns a source. If it sets no `profile`, a run with checkpoints keeps the one that its data was made with."""
+    source = config.sources[name]
+    if "profile" not in source.model_fields_set and source.path and has_checkpoints(config.run_dir):
+        stored = read_manifest(config.data_dir / "documents" / name)
+        if stored and stored.fingerprint.settings.get("profile") == "code":
+            return source.model_copy(update={"profile": "code"})
+    return source
 
 
 def has_checkpoints(run_dir: Path) -> bool:

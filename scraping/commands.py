@@ -23,6 +23,7 @@ def scrape(
     max_pages: Annotated[int | None, typer.Option(help="The most pages to fetch from each site.")] = None,
     max_depth: Annotated[int | None, typer.Option(help="The most links from a start; 0 takes that page only.")] = None,
     rate: Annotated[float | None, typer.Option(help="Requests a second to one host; by default 1.")] = None,
+    format: options.FormatOption = None,
     text_field: options.TextFieldOption = None,
     encoding: options.EncodingOption = None,
     skip_bad_rows: options.SkipBadRowsOption = False,
@@ -34,7 +35,7 @@ def scrape(
     be kept of each. Without -c, --set takes any key of a source, such as --set select.text=div.story.
     """
     settings = options.given(max_pages=max_pages, max_depth=max_depth, rate=rate)
-    settings |= options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    settings |= options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     if config is None and inputs:
         _alone(inputs, out, settings | _overrides(set_), contact, refresh, workers)
     elif config is None:

@@ -5,11 +5,12 @@ from pathlib import Path
 from mallam.config import RunConfig
 from mallam.config.sources import Source
 from mallam.files import content_checksums, digest_of
+from mallam.hub_names import existing_folder_or_hub_name
 from mallam.inputs import remembered
 from mallam.ledger import DOCUMENTS
 from mallam.manifest import PRUNED, Fingerprint, why_outdated
 from mallam.readers import InputFile, find_files
-from mallam.rules import wanted_fingerprint
+from mallam.rules import source_in_run, wanted_fingerprint
 
 from .crawl.archive import is_finished, stored_warcs
 
@@ -40,12 +41,14 @@ def must_fetch(config: RunConfig, name: str) -> bool:
 
 
 def local_files(source: Source) -> list[InputFile]:
-    patterns = (source.dataset,) if isinstance(source.dataset, Path) else tuple(source.path)
+    if isinstance(source.dataset, Path):
+        existing_folder_or_hub_name(source.dataset)
+    patterns = (source.dataset,) if isinstance(source.dataset, Path) else source.path
     return remembered(patterns, lambda: find_files(patterns, portable=True))
 
 
 def fingerprint(config: RunConfig, name: str, warcs: dict[str, int] | None = None) -> Fingerprint:
-    source = config.sources[name]
+    source = source_in_run(config, name)
     settings = source.model_dump(mode="json", exclude=_NOT_OF_THE_TEXT, exclude_defaults=True)
     inputs = {}
     if is_crawled(source):

@@ -18,9 +18,8 @@ from mallam.files import digest_of, expand_home
 from mallam.inputs import Paths, files_state, is_address, name_sources, source_files
 from mallam.ledger import DOCUMENTS, Ledger, committed_sources, print_ledgers
 from mallam.manifest import Fingerprint
-from mallam.readers import InputFile
-from mallam.readers.finding import plain_bytes
-from mallam.rules import with_rules
+from mallam.readers import InputFile, mostly_code, plain_bytes
+from mallam.rules import source_in_run, with_rules
 from mallam.stage import Job, Runner
 
 from .crawl.archive import is_finished, stored_warcs
@@ -87,11 +86,24 @@ def _require_documents(runner: Runner, name: str) -> None:
 def check(config: RunConfig) -> None:
     if not config.sources:
         raise UserError("The run file names no `sources`. Add one, such as `sources: {news: news.jsonl}`.")
-    for name, source in config.sources.items():
+    for name in config.sources:
         try:
-            local_files(source)
+            files = local_files(source := source_in_run(config, name))
         except UserError as error:
             raise UserError(f"sources.{name}: {error}") from None
+        if own := _written_by_mallam(config, files):
+            raise UserError(f"sources.{name} reads from {own}, which mallam writes. Move the files, or set `data_dir`.")
+        if source.path and "profile" not in source.model_fields_set and mostly_code(files):
+            raise UserError(
+                f"sources.{name} is mostly programs, which the rules for prose would drop. "
+                "Give it `profile: code`, or `profile: prose` if it is not code."
+            )
+
+
+def _written_by_mallam(config: RunConfig, files: list[InputFile]) -> Path | None:
+    folders = {file.path.parent for file in files}
+    own = (config.data_dir / name for name in ("documents", "clean", "dedup", "shards"))
+    return next((each for each in own if any(folder.is_relative_to(each) for folder in folders)), None)
 
 
 def why_outdated(config: RunConfig) -> str | None:
@@ -149,7 +161,7 @@ def _run_source(config: RunConfig, name: str, executor: Executor) -> None:
     """Each source has a lease of its own, so a second command can make documents while this one crawls for weeks."""
     from mallam.sinks import FolderSink
 
-    source, crawl = config.sources[name], crawls_folder(config) / name
+    source, crawl = source_in_run(config, name), crawls_folder(config) / name
     warcs = stored_warcs(crawl)
     if is_crawled(source) and not warcs:
         raise UserError("nothing of it has been fetched yet. Let it crawl first, or remove it.")

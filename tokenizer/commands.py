@@ -23,6 +23,7 @@ def tokenizer(
     compare: Annotated[
         list[str] | None, typer.Option(help="Another tokenizer to measure: a folder, a file or a Hub name.")
     ] = None,
+    format: options.FormatOption = None,
     text_field: options.TextFieldOption = None,
     encoding: options.EncodingOption = None,
     skip_bad_rows: options.SkipBadRowsOption = False,
@@ -32,7 +33,7 @@ def tokenizer(
     settings = options.given(
         vocab_size=vocab_size, kind=kind, sample_size=sample_size, temperature=temperature, seed=seed, compare=compare
     )
-    reading = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    reading = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     if options.stands_alone(files, out, config, set_):
         from .training import train_tokenizer
 
@@ -56,6 +57,7 @@ def pack(
     shard_size: Annotated[str | None, typer.Option(help="The most that a shard holds.  [default: 64MiB]")] = None,
     compression: Annotated[str | None, typer.Option(help="zstd, to compress the shards.")] = None,
     held_out: Annotated[float | None, typer.Option(help="The share of documents to hold out, such as 0.01.")] = None,
+    format: options.FormatOption = None,
     text_field: options.TextFieldOption = None,
     encoding: options.EncodingOption = None,
     skip_bad_rows: options.SkipBadRowsOption = False,
@@ -64,7 +66,9 @@ def pack(
     """Encode documents and pack them into MDS shards."""
     settings = options.given(context=context, method=method, shard_size=shard_size, compression=compression)
     settings |= {} if held_out is None else {"held_out": {"fraction": held_out}}
-    alone = options.given(tokenizer=tokenizer, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    alone = options.given(
+        tokenizer=tokenizer, format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows
+    )
     if options.stands_alone(files, out, config, set_):
         if tokenizer is None:
             raise UserError("Name a tokenizer with --tokenizer DIR. `mallam tokenizer FILE... --out DIR` makes one.")

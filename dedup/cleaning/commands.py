@@ -33,6 +33,7 @@ def clean(
     max_loss: Annotated[
         float | None, typer.Option(help="Stop if more than this share is dropped; by default 0.5.")
     ] = None,
+    format: options.FormatOption = None,
     text_field: options.TextFieldOption = None,
     encoding: options.EncodingOption = None,
     skip_bad_rows: options.SkipBadRowsOption = False,
@@ -49,7 +50,7 @@ def clean(
     )
     if redact == ["none"]:
         settings["redact"] = []
-    of_source = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    of_source = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     of_source |= options.given(profile=profile, languages=_split(language))
     if options.stands_alone(files, out, config, set_):
         _clean_files(files, out, **settings, **of_source, workers=workers)

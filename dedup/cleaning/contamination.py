@@ -10,9 +10,8 @@ import pyarrow as pa
 from mallam.config.data import Benchmark
 from mallam.console import warn
 from mallam.errors import UserError
-from mallam.readers import blocks, find_files
-from mallam.readers.streams import BadRow
-from mallam.readers.whole_files import FileBlock
+from mallam.readers import BadRow, blocks, find_files
+from mallam.readers.block import FileBlock
 from mallam.words import PhraseIndex
 
 from .measuring import measure
@@ -63,7 +62,7 @@ def _questions(benchmark: Benchmark) -> Iterator[tuple[str, str]]:
         for entry in block.entries():
             try:
                 record = entry.record()
-                if isinstance(block, FileBlock):
+                if isinstance(block, FileBlock) and block.format == "text":
                     lines = enumerate(record.split("\n"), 1)
                     yield from ((f"{entry.place}, line {number}", line) for number, line in lines if line.strip())
                 else:

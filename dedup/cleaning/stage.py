@@ -18,9 +18,8 @@ from mallam.files import describe, digest_of
 from mallam.inputs import Input, Paths, Piece, file_inputs, refuse_changed, split_settings, stored_inputs, total_size
 from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, readable_sources
 from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
-from mallam.readers import find_files
-from mallam.readers.finding import mostly_code
-from mallam.rules import has_checkpoints, wanted_fingerprint, with_rules
+from mallam.readers import find_files, mostly_code
+from mallam.rules import has_checkpoints, source_in_run, wanted_fingerprint, with_rules
 from mallam.stage import Job, Runner
 
 from .functions import NamedFunction
@@ -142,7 +141,7 @@ def run(config: RunConfig) -> None:
         )
     inputs, common = stored_inputs(sources), Cleaner.of(config.clean)
     cleaners = {
-        name: replace(common, profile=source.profile, languages=source.languages)
+        name: replace(common, profile=source_in_run(config, name).profile, languages=source.languages)
         for name, source in config.sources.items()
     }
     fingerprints = _fingerprints(config, sources)
@@ -192,7 +191,7 @@ def _fingerprints(config: RunConfig, sources: Mapping[str, SourceFolder]) -> dic
     """Each source's, without what is learnt."""
     own_files, fingerprints = _own_files(config.clean), {}
     for name, documents in sources.items():
-        source, folder = config.sources[name], config.data_dir / "clean" / name
+        source, folder = source_in_run(config, name), config.data_dir / "clean" / name
         inputs = {f"the text of {name}": documents.digest, **own_files}
         fingerprint = _fingerprint(config.clean, name, source.profile, source.languages, inputs)
         fingerprint = wanted_fingerprint(config, "clean", folder, _with_stored_learnt(fingerprint, folder))
@@ -285,7 +284,7 @@ def _cleaner(
 
 
 def _likely_profile(source: Input) -> Profile:
-    return "code" if mostly_code(file.path for file in source.files) else "prose"
+    return "code" if mostly_code(source.files) else "prose"
 
 
 def _loss_alone(tallies: Mapping[str, Tally], max_loss: float) -> str | None:

@@ -22,6 +22,7 @@ def dedup(
     bucket_size: Annotated[
         int | None, typer.Option(help="Look-alikes that are all compared with each other; by default 128.")
     ] = None,
+    format: options.FormatOption = None,
     text_field: options.TextFieldOption = None,
     encoding: options.EncodingOption = None,
     skip_bad_rows: options.SkipBadRowsOption = False,
@@ -35,7 +36,7 @@ def dedup(
     """
     settings = options.given(threshold=threshold, ngram=ngram, scope=scope, bucket_size=bucket_size)
     settings |= {"near": False} if exact_only else {}
-    reading = options.given(text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    reading = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     if options.stands_alone(files, out, config, set_):
         _dedup_files(files, out, **settings, **reading, workers=workers)
     else:

@@ -1,5 +1,6 @@
 """A user's own files as pieces. JSON lines are parsed once: later passes read only the lines that they need."""
 
+import codecs
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,10 @@ from mallam.errors import UserError
 from mallam.inputs import Input, Piece, StoredPiece
 from mallam.ledger import Ledger
 from mallam.readers import Block
-from mallam.readers.json_lines import LineBlock, is_utf8, split_lines
-from mallam.readers.streams import decode
+from mallam.readers.block import LineBlock, split_lines
 from mallam.sinks import Result
 
 from .disk import read_ranges
-from .scanning import scan
 from .signatures import Places, Span
 from .verdicts import Verdicts
 
@@ -52,7 +51,7 @@ class KeyedPiece:
 
     def documents(self) -> tuple[pa.Table, Places]:
         content = self.block.read_bytes() if isinstance(self.block, LineBlock) else b""
-        if not isinstance(self.block, LineBlock) or not (scanned := scan(content, self.block.options.text_field)):
+        if not isinstance(self.block, LineBlock) or not (scanned := self.block.scan(content)):
             return self.block.read(full=False).documents, None
         table = pa.table({"id": scanned.ids, "text": scanned.texts})
         if not np.diff(utf8_buffers(scanned.ids)[1]).all():
@@ -65,25 +64,25 @@ class KeyedPiece:
         if (lines := self.lines(len(wanted), places)) is None:
             return self.documents()[0]["text"].filter(wanted), self.size
         content = bytes(lines.copy(wanted))
-        scanned = scan(content, self.block.options.text_field)
+        scanned = lines.block.scan(content)
         texts = scanned.texts if scanned else lines.parse(wanted, full=False)["text"]
         return texts, self.size if places is None else len(content)
 
     def lines(self, documents: int, places: Places) -> "Lines | None":
         """The line of each document, or None if this is not JSONL."""
-        if not isinstance(self.block, LineBlock):
+        if not isinstance(self.block, Block) or (block := self.block.as_lines()) is None:
             return None
         if places is not None:
-            return Lines(self.block, None, places[:-1], places[1:], _NO_ROWS)
-        content = self.block.read_bytes()
+            return Lines(block, None, places[:-1], places[1:], _NO_ROWS)
+        content = block.read_bytes()
         bounds, filled = split_lines(content)
         numbers, skipped = np.flatnonzero(filled), _NO_ROWS
         if len(numbers) != documents:
             rows = self.block.read()
             numbers, skipped = np.delete(numbers, list(rows.skipped_at)), rows.skipped
         if len(numbers) != documents:
-            raise UserError(f"{self.block.name} changed while it was being read. Run the command again.")
-        return Lines(self.block, content, bounds[numbers], bounds[numbers + 1], skipped)
+            raise UserError(f"{block.name} changed while it was being read. Run the command again.")
+        return Lines(block, content, bounds[numbers], bounds[numbers + 1], skipped)
 
 
 class SignedPiece(NamedTuple):
@@ -134,6 +133,6 @@ class Lines:
             return read_ranges(path, starts + offset, stops + offset).data
         lines = [self.content[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
         content = b"".join(lines)
-        if not is_utf8(content) or (np.frombuffer(self.content, np.uint8)[starts] > 127).any():
-            content = "".join(decode(line).lstrip("\ufeff") for line in lines).encode()
+        if (np.frombuffer(self.content, np.uint8)[starts] > 127).any():
+            content = b"".join(line.lstrip(codecs.BOM_UTF8) for line in lines)
         return content.replace(b"\r\n", b"\n")

@@ -20,22 +20,59 @@ from pydantic import (
     model_validator,
 )
 
-from ..errors import nearest_hint
+from ..errors import UserError, nearest_hint
+from ..hub_names import folder_or_hub_name
 from ..url_keys import UrlKeys
 from . import yaml_files
 from .base import Section, Several, Size, Written
 
+Format = Literal[
+    "auto", "jsonl", "json", "csv", "unquoted_tsv", "parquet", "text", "lines", "paragraphs", "mediawiki",
+    "wikiextractor",
+]  # fmt: skip
+
 
 class ReadOptions(Section):
-    format: Literal["auto", "jsonl", "json", "csv", "parquet", "text", "lines", "paragraphs"] = "auto"
-    """By default each file's name and first bytes decide. `text` makes a document of each file, `lines` of each
-    line, and `paragraphs` of each stretch between blank lines."""
-    text_field: str | None = None
-    """The field that holds the text; by default `text`, or a usual name such as `content`, `body` or `teks`."""
+    """How a user's files are read."""
+
+    format: Format = "auto"
+    """By default each file's suffix decides. `text` makes a document of each file, `lines` of each line, and
+    `paragraphs` of each stretch between blank lines."""
+    text_field: str | tuple[str, ...] | None = None
+    """The field that holds the text, or a path or list such as `[title, body.paragraphs]`, joined as paragraphs. By
+    default `text`, or a usual name such as `content`, `body` or `teks`."""
     encoding: str | None = None
     """Needed only for an encoding other than UTF-8, UTF-16 and Windows-1252, such as `gb18030` or `cp1256`."""
     skip_bad_rows: bool = False
     """Drop and count the rows that cannot be read, instead of stopping at the first."""
+    id_field: str | None = None
+    """The field of a row that holds its id, if it is not `id`."""
+    url_field: str | None = None
+    """The field of a row that holds its address, if it is not `url`."""
+    prompt_field: str | None = None
+    """With `answer_field`, makes each row a chat of two turns. The usual shapes of chats need neither."""
+    answer_field: str | None = None
+    """The field that holds the answer to `prompt_field`."""
+    escaped_newlines: bool = False
+    """Turns a backslash followed by `n` into a line break, for rows that were stored that way."""
+
+    @property
+    def is_code(self) -> bool:
+        """Whether HTML, XML and Julia files are source code."""
+        return False
+
+    @field_validator("text_field")
+    @classmethod
+    def _one_alone(cls, paths: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        return paths[0] if isinstance(paths, tuple) and len(paths) == 1 else paths or None
+
+    @model_validator(mode="after")
+    def _is_text_or_chat(self) -> Self:
+        if bool(self.prompt_field) != bool(self.answer_field):
+            raise ValueError("give both `prompt_field` and `answer_field`")
+        if self.prompt_field and self.text_field:
+            raise ValueError("a row is either a chat or a text; remove `text_field` or `prompt_field`")
+        return self
 
     @field_validator("encoding")
     @classmethod
@@ -216,15 +253,20 @@ def _absolute(value: Any) -> Any:
 
 
 def _dataset(value: Any) -> Any:
-    is_path = isinstance(value, str | Path) and (str(value).startswith((".", "~")) or _absolute(value).exists())
-    return _absolute(value) if is_path else value
+    if not isinstance(value, str):
+        return _absolute(value)
+    try:
+        found = folder_or_hub_name(re.sub("^hf://datasets/", "hf://", value), getattr(value, "folder", None))
+    except UserError:
+        raise ValueError("give a local path, or a Hub name as owner/name") from None
+    return _absolute(value) if isinstance(found, Path) else found
 
 
 class Source(ReadOptions):
     """Files, a site, papers or a dataset. A path or an address alone is short for `path` or `url`."""
 
     path: Several[Annotated[Path, BeforeValidator(_absolute)]] = ()
-    """Files, folders or globs: rows, text, code, HTML, PDF, WARC or WET."""
+    """Files, folders or globs: rows, text, code, Wikipedia dumps, HTML, PDF, WARC or WET."""
     url: Several[WebAddress] = ()
     """Where a crawl starts; it follows links from there. In any address, `${NAME}` is a key from the environment."""
     sitemap: Several[WebAddress] = ()
@@ -236,7 +278,7 @@ class Source(ReadOptions):
     crossref: CrossrefSearch | None = None
     """A search for papers, whose PDFs are fetched."""
     dataset: Annotated[Path | str, BeforeValidator(_dataset)] | None = None
-    """A dataset's name on the Hugging Face Hub, or its path, to be streamed through `datasets`."""
+    """A dataset's `owner/name` or `hf://owner/name` on the Hugging Face Hub, or its path. It is streamed."""
 
     license: str | None = None
     """The terms under which the text may be used, for the model card."""
@@ -245,20 +287,9 @@ class Source(ReadOptions):
     permission: bool = False
     """States that the owner lets you train on it, so that its pages are kept although they opt out of AI training."""
     profile: Literal["prose", "forum", "code"] = "prose"
-    """The cleaning rules that suit it; unless set, `code` for a folder of programs and `forum` for a forum."""
+    """The cleaning rules that suit it; by default `forum` for a forum's site. Code must set it."""
     languages: Several[str] = ()
     """The languages that the clean stage keeps, such as `[ms, en]`; by default all."""
-
-    id_field: str | None = None
-    """The field of a row that holds its id, if it is not `id`."""
-    url_field: str | None = None
-    """The field of a row that holds its address, if it is not `url`."""
-    prompt_field: str | None = None
-    """With `answer_field`, makes each row a chat of two turns. The usual shapes of chats need neither."""
-    answer_field: str | None = None
-    """The field that holds the answer to `prompt_field`."""
-    escaped_newlines: bool = False
-    """Turns a backslash followed by `n` into a line break, for rows that were stored that way."""
 
     recipe: str | None = None
     """Shipped settings for a site, which the source's own keys override: lowyat, cari, carigold or wordpress."""
@@ -309,6 +340,10 @@ class Source(ReadOptions):
         return self._url_keys
 
     @property
+    def is_code(self) -> bool:
+        return self.profile == "code"
+
+    @property
     def kind(self) -> str:
         """files, site, papers or dataset."""
         return next(kind for kind, keys in _STARTS.items() if any(getattr(self, key) for key in keys))
@@ -323,7 +358,9 @@ class Source(ReadOptions):
             return validate(value)
         value = {"license" if key == "licence" else key: given for key, given in value.items()}
         value = _with_recipe(value) if value.get("recipe") else value
-        value = value if value.get("profile") else {**value, "profile": _likely_profile(value)}
+        if not value.get("profile"):
+            value.pop("profile", None)
+            value |= {"profile": "forum"} if _is_forum(value) else {}
         keys = UrlKeys()
         source = validate(value | {key: keys.collect(value[key]) for key in _WITH_URLS if key in value})
         source._url_keys = keys
@@ -339,10 +376,6 @@ class Source(ReadOptions):
                 call_default_factory=True
             ):
                 raise ValueError(f"`{name}` does not go with `{starts[0]}`; remove it, or make it another source")
-        if bool(self.prompt_field) != bool(self.answer_field):
-            raise ValueError("give both `prompt_field` and `answer_field`")
-        if self.prompt_field and self.text_field:
-            raise ValueError("a row is either a chat or a text; remove `text_field` or `prompt_field`")
         if self.cap_by and not self.cap:
             raise ValueError("`cap_by` needs `cap`, such as 10GB")
         if self.extractor == "fast" and self.select != Selectors():
@@ -368,26 +401,13 @@ def _with_recipe(values: dict[str, Any]) -> dict[str, Any]:
     return {**recipe, **values}
 
 
-def _likely_profile(values: dict[str, Any]) -> str:
+def _is_forum(values: dict[str, Any]) -> bool:
     select = values.get("select")
-    if (isinstance(select, dict) and select.get("posts")) or "forum" in str(values.get("url", "")).lower():
-        return "forum"
-    given = values.get("path")
-    paths = given if isinstance(given, list | tuple) else [given]
-    return "code" if _is_code([_absolute(path) for path in paths if isinstance(path, str | Path)]) else "prose"
-
-
-def _is_code(paths: list[Path]) -> bool:
-    from ..readers.finding import mostly_code, walk
-
-    try:
-        return mostly_code(file for path in paths for file in (walk(path) if os.path.isdir(path) else [path]))
-    except OSError:  # the scrape stage reports it
-        return False
+    return bool(isinstance(select, dict) and select.get("posts")) or "forum" in str(values.get("url", "")).lower()
 
 
 def _named(entries: list[Any]) -> dict[Any, Any]:
-    from ..readers.finding import source_name
+    from ..readers import source_name
 
     named = {}
     for entry in entries:

@@ -1,16 +1,29 @@
-"""Users' files, in whatever form they come, as blocks that any worker can turn into documents. Not public."""
+"""The one reader of users' files: `find_files` lists them, and `blocks` cuts them up for workers. Not public."""
 
 from typing import TYPE_CHECKING
 
 from ..config.sources import ReadOptions as ReadOptions
 from ..lazy import exports
-from .finding import InputFile as InputFile
-from .finding import find_files as find_files
-from .finding import source_name as source_name
+from .files import BadRow as BadRow
+from .files import InputFile as InputFile
+from .files import find_files as find_files
+from .files import mostly_code as mostly_code
+from .files import open_bytes as open_bytes
+from .files import plain_bytes as plain_bytes
+from .files import source_name as source_name
 
 if TYPE_CHECKING:
     from .block import Block as Block
     from .block import Rows as Rows
-    from .planning import blocks as blocks
+    from .block import blocks as blocks
+    from .formats import Entry as Entry
+    from .formats import Skipped as Skipped
+    from .rows import Messages as Messages
+    from .rows import to_messages as to_messages
 
-__getattr__ = exports(__name__, {"Block": ".block", "Rows": ".block", "blocks": ".planning"})
+__getattr__ = exports(
+    __name__,
+    dict.fromkeys(("Block", "Rows", "blocks"), ".block")
+    | dict.fromkeys(("Entry", "Skipped"), ".formats")
+    | dict.fromkeys(("Messages", "to_messages"), ".rows"),
+)

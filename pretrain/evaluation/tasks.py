@@ -96,8 +96,7 @@ def read_task(path: Path, fill_gaps: bool = False) -> Task:
 
 
 def _numbered_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    from mallam.readers import blocks
-    from mallam.readers.streams import BadRow
+    from mallam.readers import BadRow, blocks
 
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name each task's file.")

@@ -22,10 +22,7 @@ from mallam.lease import Lease
 from mallam.ledger import Ledger
 from mallam.manifest import MANIFEST, Fingerprint, Manifest
 from mallam.output import Output
-from mallam.readers import ReadOptions, blocks, find_files
-from mallam.readers.block import Entry, NotText
-from mallam.readers.chats import Messages, to_messages
-from mallam.readers.streams import BadRow
+from mallam.readers import BadRow, Entry, Messages, ReadOptions, Skipped, blocks, find_files, to_messages
 from mallam.redaction import Redactor
 from mallam.shards import Encoded, Encoder
 from mallam.shards.catalog import SHARDS
@@ -199,7 +196,7 @@ def _read(entry: Entry, settings: FinetuneConfig) -> tuple[Messages, Any] | Drop
             )
         return _normalised(messages), _parsed(fields.get("tools") or fields.get("functions") or None) or None
     except BadRow as problem:
-        if settings.skip_bad_rows or isinstance(problem, NotText):
+        if settings.skip_bad_rows or isinstance(problem, Skipped):
             return Dropped(entry.place, "bad_row", str(problem))
         raise UserError(f"{entry.place}: {problem}. Fix it, or set finetune.skip_bad_rows: true.") from None
 

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from mallam.console import warn
 from mallam.errors import UserError
-from mallam.readers.streams import without_surrogates
+from mallam.readers.rows import without_surrogates
 from mallam.shards import Encoder
 
 from ..checkpoints import Checkpoint, Reader

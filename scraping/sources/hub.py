@@ -1,4 +1,4 @@
-"""Hub and local datasets, streamed through `datasets`, with filters and caps."""
+"""Streams Hub and local datasets through `datasets`, with filters and caps."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,22 @@ import pyarrow as pa
 from mallam.config.sources import Source
 from mallam.documents import DROPPED_SCHEMA, from_rows
 from mallam.errors import RunError, UserError, nearest_hint
-from mallam.readers import InputFile, Rows
-from mallam.readers.block import Entry, EntryBlock
-from mallam.readers.fields import to_document
-from mallam.readers.finding import ROW_FORMATS
-from mallam.readers.streams import BadRow
+from mallam.readers import BadRow, Entry, InputFile, Rows
+from mallam.readers.block import EntryBlock, check_fields
+from mallam.readers.files import ROW_FORMATS
+from mallam.readers.rows import to_document
+from mallam.retry import retry
 
 from ..extract.documents import Row
 from .batch import Batch
-from .records import reshape
 
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 50_000
-_BUILDERS = {**ROW_FORMATS, ".jsonl": "json", ".ndjson": "json", ".txt": "text", ".arrow": "arrow"}
+_BUILDERS = {suffix: name.removesuffix("l") for suffix, name in ROW_FORMATS.items()} | {
+    ".txt": "text",
+    ".arrow": "arrow",
+}
+_RETRY_SECONDS = 600  # the Hub counts requests in windows of five minutes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class _Streamed(Batch):
 
     def read(self) -> Rows:
         block = EntryBlock(self.name, self.source, self.size, tuple(self.entries))
-        rows = block.rows_of(self.entries, reshape=partial(reshape, source=self.source))
+        rows = block.read()
         left_out = from_rows((row | {"source": self.name, "text": ""} for row in self.left_out), DROPPED_SCHEMA)
         return Rows(rows.documents, pa.concat_tables([rows.skipped, left_out]))
 
@@ -71,24 +73,40 @@ def _plain(value: Any) -> str:
 
 
 def dataset_batches(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterator[Batch]:
-    """From the bookmark of the last finished batch on, without downloading the earlier files again."""
+    """Yields the batches after a bookmark. When the Hub is busy or down, it goes on from the last one it yielded."""
+    stream: Iterator[_Streamed] | None = None
+
+    def next_batch() -> _Streamed | None:
+        nonlocal stream
+        current, stream = stream or _streamed(name, source, bookmark), None  # an error ends a generator
+        batch, stream = next(current, None), current
+        return batch
+
+    with _explained(source):
+        while batch := retry(next_batch, on=_is_transient, timeout_s=_RETRY_SECONDS, first_pause_s=1, max_pause_s=60):
+            if not bookmark:
+                check_fields(source, batch.entries)
+            bookmark = batch.bookmark
+            yield batch
+
+
+def _streamed(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterator[_Streamed]:
     caps = _Caps(source, bookmark)
     for index, folder in enumerate(source.folders or ("",)):
         if index < bookmark.get("folder", 0):
             continue
         resumed = bookmark if index == bookmark.get("folder") else {}
-        with _explained(source):
-            stream = _open(source, folder)
-            if resumed.get("state"):
-                stream.load_state_dict(resumed["state"])
-            rows = enumerate(stream, resumed.get("row", 0) + 1)
-            ended = False
-            while not ended:
-                entries, left_out, size, row = _take(rows, source, folder, caps)
-                ended = row is None
-                place = {"folder": index + 1} if ended else {"folder": index, "row": row, "state": stream.state_dict()}
-                mark = {**place, "taken": dict(caps.taken), "full": sorted(caps.full)}
-                yield _Streamed(name=name, source=source, size=size, bookmark=mark, entries=entries, left_out=left_out)
+        stream = _open(source, folder)
+        if resumed.get("state"):
+            stream.load_state_dict(resumed["state"])
+        rows = enumerate(stream, resumed.get("row", 0) + 1)
+        ended = False
+        while not ended:
+            entries, left_out, size, row = _take(rows, source, folder, caps)
+            ended = row is None
+            place = {"folder": index + 1} if ended else {"folder": index, "row": row, "state": stream.state_dict()}
+            mark = {**place, "taken": dict(caps.taken), "full": sorted(caps.full)}
+            yield _Streamed(name=name, source=source, size=size, bookmark=mark, entries=entries, left_out=left_out)
 
 
 def _take(
@@ -127,7 +145,7 @@ def _mismatch(record: Mapping[str, Any], source: Source) -> str | None:
 
 def _text_bytes(record: Any, source: Source) -> int:
     try:
-        return len((to_document(reshape(record, source), source.text_field, with_meta=False)["text"] or "").encode())
+        return len((to_document(record, source, with_meta=False)["text"] or "").encode())
     except BadRow:  # the worker names it, or counts it
         return 0
 
@@ -157,18 +175,34 @@ def _open(source: Source, folder: str) -> Any:
     )
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_transient(error: Exception) -> bool:
+    """The libraries wrap a 429 or a 5xx in errors that say "not found", so the HTTP status decides."""
+    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error))
+    if status := next(filter(None, statuses), None):
+        return status in (408, 429) or status >= 500
+    return any(isinstance(cause, ConnectionResetError | TimeoutError) for cause in _causes(error))
+
+
 @contextlib.contextmanager
 def _explained(source: Source) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"Cannot read the dataset {source.dataset}: {error}. Check its name, `subset`, `split` and `folders`; "
-            "a gated dataset needs HF_TOKEN."
-        ) from error
     except Exception as error:
+        is_offline = any(type(cause).__name__ == "LocalEntryNotFoundError" for cause in _causes(error))
+        is_wrong = isinstance(error, FileNotFoundError | ValueError | KeyError | TypeError)
+        if is_wrong and not (is_offline or _is_transient(error)):
+            raise UserError(
+                f"Cannot read the dataset {source.dataset}: {error}. Check its name, `subset`, `split` and `folders`; "
+                "a gated dataset needs HF_TOKEN."
+            ) from error
         raise RunError(
             f"Streaming {source.dataset} failed: {error}. Run the same command to go on from the last finished part."
         ) from error

@@ -1,22 +1,18 @@
-"""Files on disk. Pages, PDFs and WARC files are read here, and all else by the readers that every stage uses."""
+"""Reads a source's files: pages, PDFs and WARC files here, and all else through the reader of every stage."""
 
-import contextlib
-import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
-from mallam.readers import Block, InputFile, Rows, blocks
-from mallam.readers.streams import BadRow, Stream
+from mallam.readers import Block, InputFile, Rows, blocks, open_bytes
+from mallam.readers.files import CODE_SUFFIXES, PAGE_SUFFIXES
 
 from ..extract.documents import Row, Templates, dropped, learn_templates, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
 from .batch import Batch
-from .records import needs_reshaping, reshape, turns_of
 from .warc import warc_batches
 
 MAX_FILE_BYTES = 200_000_000
@@ -25,45 +21,33 @@ _BATCH_PAGES = 250
 
 
 def file_batches(name: str, source: Source, files: list[InputFile]) -> Iterator[Batch]:
-    for kind, run in itertools.groupby(files, key=partial(_kind, source=source)):
+    has_pages = any(file.in_folder and file.suffix in PAGE_SUFFIXES for file in files)
+    for kind, run in itertools.groupby(files, key=lambda file: _kind(file, source, has_pages)):
         if kind == "warc":
             yield from warc_batches(name, source, run)
         elif kind == "page":
-            sized = ((file, file.path.stat().st_size) for file in run)
-            for group, size in in_groups(sized, _BATCH_BYTES, _BATCH_PAGES):
+            for group, size in in_groups(((file, file.size) for file in run), _BATCH_BYTES, _BATCH_PAGES):
                 yield _PageFiles(name=name, source=source, size=size, files=group)
         else:
-            for block in blocks(run, name, source):
-                yield RowBatch(name=name, source=source, size=block.size, block=block)
+            for block in blocks(run, name, source, in_memory=True):
+                yield _RowBatch(name=name, source=source, size=block.size, block=block)
 
 
-def _kind(file: InputFile, source: Source) -> str:
-    if source.format != "auto" or source.profile == "code":
+def _kind(file: InputFile, source: Source, has_pages: bool) -> str:
+    is_code = source.is_code if "profile" in source.model_fields_set else file.among_code
+    if source.format != "auto" or is_code:
         return "rows"
     if file.suffix in (".warc", ".wet"):
         return "warc"
-    return "page" if file.suffix in PAGE_TYPES else "rows"
+    return "page" if file.suffix in PAGE_TYPES or (has_pages and file.suffix in CODE_SUFFIXES) else "rows"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowBatch(Batch):
+class _RowBatch(Batch):
     block: Block
 
     def read(self) -> Rows:
-        """Plain documents take the readers' fast way; a block with any other row is read row by row."""
-        source = self.source
-        if not (needs_reshaping(source) or self._starts_with_chat()):
-            with contextlib.suppress(UserError):
-                rows = self.block.read()
-                if "bad_row" not in rows.skipped["reason"].to_pylist():
-                    return rows
-        return self.block.rows_of(self.block.entries(), reshape=partial(reshape, source=source))
-
-    def _starts_with_chat(self) -> bool:
-        try:
-            return any(turns_of(entry.record(), self.source) for entry in itertools.islice(self.block.entries(), 1))
-        except BadRow:
-            return True
+        return self.block.read()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,14 +60,21 @@ class _PageFiles(Batch):
         return self.tables(row for page in pages for row in self._rows(page, templates))
 
     def _page(self, file: InputFile) -> Page:
-        encoding = self.source.encoding if file.suffix != ".pdf" else None
-        with Stream(file.path, encoding) as stream:
-            chunks = iter(partial(io.BufferedReader(stream).read, 1 << 20), b"")
-            body = b"".join(itertools.islice(chunks, 1 + (MAX_FILE_BYTES >> 20)))
+        if file.suffix not in PAGE_TYPES:
+            return Page(file.name, b"")
+        with open_bytes(file.path) as content:
+            body = b"".join(itertools.islice(iter(lambda: content.read(1 << 20), b""), 1 + (MAX_FILE_BYTES >> 20)))
+        if (encoding := self.source.encoding) and file.suffix != ".pdf" and len(body) <= MAX_FILE_BYTES:
+            try:
+                body = body.decode(encoding).encode()
+            except UnicodeError as error:
+                raise UserError(f"{file.path} is not valid {encoding} ({error}). Correct `encoding`.") from None
         return Page(file.name, body, PAGE_TYPES[file.suffix])
 
     def _rows(self, page: Page, templates: Templates) -> Iterator[Row]:
-        if len(page.body) > MAX_FILE_BYTES:
+        if not page.content_type:
+            yield dropped(page, Skip("not_text", "it is a script or a style among saved pages"))
+        elif len(page.body) > MAX_FILE_BYTES:
             yield dropped(page, Skip("too_large", f"more than {MAX_FILE_BYTES:,} bytes"))
         else:
             yield from rows_of([page], self.source, templates)

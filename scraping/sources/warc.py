@@ -14,8 +14,7 @@ from warcio.exceptions import ArchiveLoadFailed
 from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
-from mallam.readers import InputFile, Rows
-from mallam.readers.streams import Stream
+from mallam.readers import InputFile, Rows, open_bytes
 from mallam.url_keys import without_keys
 
 from ..extract.documents import dropped, learn_templates, rows_of
@@ -50,7 +49,7 @@ def warc_batches(name: str, source: Source, files: Iterable[InputFile]) -> Itera
 
 def _pages(file: InputFile, sites: SiteOptOuts) -> Iterator[tuple[Page, Skip | None]]:
     number, length = 0, 0
-    with Stream(file.path) as stream:
+    with open_bytes(file.path) as stream:
         counted = _Counted(stream)
         try:
             records = ArchiveIterator(counted)
@@ -73,8 +72,8 @@ def _pages(file: InputFile, sites: SiteOptOuts) -> Iterator[tuple[Page, Skip | N
 class _Counted:
     """Counts the bytes read, because warcio ends silently when a file stops inside a record's headers."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._reader, self.count = io.BufferedReader(stream), 0
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._reader, self.count = stream, 0
 
     def read(self, size: int) -> bytes:
         chunk = self._reader.read(size)

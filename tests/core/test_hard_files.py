@@ -11,10 +11,10 @@ import pytest
 import zstandard
 
 from mallam.errors import UserError
-from mallam.readers import blocks, find_files, json_arrays
+from mallam.readers import blocks, find_files, formats
 
 from .test_misreads import texts
-from .test_readers import ROWS, jsonl
+from .test_readers import ROWS, jsonl, spreadsheet
 
 PACKERS = {"bz2": bz2.compress, "xz": lzma.compress, "gz": gzip.compress}
 PACKERS["zst"] = zstandard.ZstdCompressor(write_checksum=True).compress
@@ -23,7 +23,7 @@ PACKERS["zst"] = zstandard.ZstdCompressor(write_checksum=True).compress
 @pytest.mark.parametrize("kind", PACKERS)
 def test_joined_streams_are_all_read_and_a_damaged_one_is_no_end(read, kind):
     first, second = (PACKERS[kind](jsonl(rows).encode()) for rows in (ROWS[:2], ROWS[2:]))
-    padding = b"" if kind == "zst" else b"\0" * 4
+    padding = b"\0" * 4 if kind == "xz" else b""
     assert read(f"a.jsonl.{kind}", first + padding + second + padding)[0] == ROWS
     for broken in (second[:-5], *(second[:at] + bytes([second[at] ^ 255]) + second[at + 1 :] for at in (0, 40))):
         with pytest.raises(UserError, match="cut short or damaged"):
@@ -40,20 +40,19 @@ def test_blocks_are_cut_by_the_size_of_their_text_however_well_it_packs(tmp_path
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_windows_1252_that_happens_to_be_utf_8(read, name):
-    wanted = ["JOSÉ’s book", "Kedai “KOPI CAFÉ” itu", "café"]
-    content = jsonl({"text": text} for text in wanted) if name == "a.jsonl" else "\n".join(["text", *wanted])
-    assert texts(read(name, content.encode("cp1252"))) == wanted
-    assert texts(read("b.csv", "text\ncafé\n".encode("cp1252") + "Akɔdaa\n".encode())) == ["café", "Akɔdaa"]
+def test_a_file_with_any_utf_8_is_never_taken_for_windows_1252(read, name):
+    wanted = ["Harga naik lagi, kata peniaga di pasar itu pagi tadi."] * 20 + ["“Kafé” itu", "café"]
+    content = (jsonl if name == "a.jsonl" else spreadsheet)([{"text": text} for text in wanted])
+    damaged = content.encode().replace("café".encode(), b"caf\xe9")
+    with pytest.raises(UserError, match=r"line 2[23]: .*`encoding`"):
+        read(name, damaged)
+    assert texts(read(name, damaged, skip_bad_rows=True)) == wanted[:-1]
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("a.jsonl.1", '"satu"\n"dua"\n'),
-        ("a", '["satu", "dua"]'),
-        ("a", '[{"content": "satu"}, {"content": "dua"}]'),
-        ("a.txt", '[{"Text": "satu"}, {"Text": "dua"}]'),
         ("a.jsonl", '{"data": [{"text": "satu"}, {"text": "dua"}]}'),
         ("a.json", '{"text": \n{"text": "satu"}\n{"text": "dua"}\n'),
         ("a.csv", '"Berita" Harian\nid,text\n1,satu\n2,dua\n'),
@@ -72,7 +71,7 @@ def test_a_story_in_quotes_is_one_document(read):
 
 def test_a_title_that_cannot_be_told_from_a_header_is_asked_about(read):
     content = "Content,Berita Harian\nid,text\n1,satu\n"
-    with pytest.raises(UserError, match="could be the row with 'Content' or the one with 'text'"):
+    with pytest.raises(UserError, match="could be line 1 or line 2"):
         read("a.csv", content)
     assert texts(read("a.csv", content, text_field="text")) == ["satu"]
 
@@ -94,14 +93,14 @@ def test_a_row_that_ends_after_its_text_may_be_half_of_one(read):
 def test_a_long_object_means_what_a_short_one_does(read, monkeypatch, value):
     content = json.dumps(value, indent=1)
     whole = read("a.json", content)
-    monkeypatch.setattr(json_arrays, "_CHUNK", 8)
-    monkeypatch.setattr(json_arrays, "_PARSED_WHOLE", 8)
+    monkeypatch.setattr(formats, "_CHUNK", 8)
+    monkeypatch.setattr(formats, "_PARSED_WHOLE", 8)
     assert read("a.json", content) == whole
 
 
 def test_wrapped_rows_have_no_limit_but_must_be_the_only_text(read, monkeypatch):
     for name, value in {"_CHUNK": 8, "_PARSED_WHOLE": 8, "MAX_ROW_BYTES": 400}.items():
-        monkeypatch.setattr(json_arrays, name, value)
+        monkeypatch.setattr(formats, name, value)
     assert read("a.json", json.dumps({"data": ROWS * 20}, indent=1))[0] == ROWS * 20
     with pytest.raises(UserError, match="a text or a second list"):
         read("a.json", json.dumps({"data": ROWS, "more": ROWS[:1]}, indent=1))

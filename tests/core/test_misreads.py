@@ -8,9 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mallam.errors import UserError
-from mallam.readers import ReadOptions, blocks, find_files, parquet
-from mallam.readers.chats import to_messages
-from mallam.readers.finding import mostly_code
+from mallam.readers import ReadOptions, blocks, find_files, mostly_code, to_messages
+from mallam.readers import block as block_module
 
 from .test_readers import ROWS, jsonl, read_all, spreadsheet
 
@@ -48,10 +47,10 @@ def test_a_space_after_each_separator_of_the_header_is_part_of_the_separator(rea
     assert texts(read("a.csv", "id,text\n1,    return 1\n")) == ["    return 1"]
 
 
-def test_a_tsv_s_quotes_are_judged_by_all_of_it(read):
-    filler = "0\t" + "x" * 300_000 + "\n"
-    assert texts(read("a.tsv", f'id\ttext\n{filler}1\t"Ya," katanya\n'))[1:] == ['"Ya," katanya']
-    assert texts(read("a.tsv", 'id\ttext\n1\t"Ya\n2\ttak"\n')) == ['"Ya', 'tak"']
+def test_a_tsv_s_quotes_are_syntax_unless_its_format_says_otherwise(read):
+    with pytest.raises(UserError, match=r"line 2: .*`format: unquoted_tsv`"):
+        read("a.tsv", 'id\ttext\n1\t"Ya," katanya\n')
+    assert texts(read("a.tsv", 'id\ttext\n1\t"Ya\n2\ttak"\n', format="unquoted_tsv")) == ['"Ya', 'tak"']
     long = "satu\n" + "x" * 300_000 + "\ndua"
     assert texts(read("a.tsv", spreadsheet([{"id": "1", "text": long}], "\t"))) == [long]
     assert texts(read("a.tsv", spreadsheet([{"text": "satu\n" * 60_000}], "\t"))) == ["satu\n" * 60_000]
@@ -61,14 +60,10 @@ def test_a_tsv_s_quotes_are_judged_by_all_of_it(read):
 
 def test_tables_beside_their_script_and_numbered_pieces_are_still_tables(tmp_path):
     files = {"a.csv": spreadsheet(ROWS), "b.json": json.dumps(ROWS), "c.jsonl.1": jsonl(ROWS)}
-    files |= {"d.json": '{"body": "a setting"}', "fetch.py": "x = 1"}
+    files |= {"fetch.py": "x = 1"}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content.encode())
-    assert texts(read_all(tmp_path)) == [row["text"] for row in ROWS] * 3 + [files["d.json"], "x = 1"]
-
-
-def test_a_long_first_row_does_not_hide_the_format(read):
-    assert texts(read("corpus", jsonl([{"text": "x" * 300_000}, {"text": "y"}]))) == ["x" * 300_000, "y"]
+    assert texts(read_all(tmp_path)) == [row["text"] for row in ROWS] * 3 + ["x = 1"]
 
 
 @pytest.mark.parametrize(("name", "rows"), [("a.jsonl", [TURNS, TURNS]), ("a.json", [{"conversation": TURNS}])])
@@ -78,8 +73,7 @@ def test_a_chat_s_turns_are_not_rows(tmp_path, name, rows):
     assert [to_messages(entry.record()) for entry in block.entries()] == [TURNS] * len(rows)
 
 
-def test_lone_surrogates_in_utf_16_and_in_a_cell_s_chat(read):
-    assert texts(read("a.jsonl", '{"text": "a\ud83d"}'.encode("utf-16", "surrogatepass"))) == ["a\ufffd"]
+def test_lone_surrogates_in_a_cell_s_chat(read):
     assert to_messages({"messages": '[{"role": "user", "content": "\\ud83d"}]'})[0]["content"] == "\ufffd"
 
 
@@ -123,7 +117,7 @@ def test_parquet_keeps_to_the_block_size_and_the_limit(tmp_path, monkeypatch):
     rows = [{"id": datetime.date(2026, 1, day), "text": f"{day:02}" * 5000} for day in range(1, 21)]
     pq.write_table(pa.Table.from_pylist([*rows, {"text": "x" * 50_000}]), path := tmp_path / "a.parquet")
     assert max(block.size for block in blocks(find_files([path]), "s", block_bytes=20_000)) < 100_000
-    monkeypatch.setattr(parquet, "MAX_ROW_BYTES", 40_000)
+    monkeypatch.setattr(block_module, "MAX_ROW_BYTES", 40_000)
     documents, skipped = read_all(path, skip_bad_rows=True)
     assert (len(documents), documents[0]["id"], skipped[0]["reason"]) == (20, "2026-01-01", "bad_row")
 
@@ -151,4 +145,4 @@ def test_files_of_one_name_give_their_rows_different_ids(tmp_path):
 def test_a_corpus_beside_its_script_is_not_code(tmp_path, sizes, is_code):
     for name, size in sizes.items():
         (tmp_path / name).write_text("x" * size)
-    assert mostly_code(tmp_path.iterdir()) == is_code
+    assert mostly_code(find_files([tmp_path])) == is_code

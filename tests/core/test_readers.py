@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mallam.errors import UserError
-from mallam.readers import ReadOptions, blocks, find_files, json_arrays, json_lines, source_name
+from mallam.readers import ReadOptions, blocks, find_files, formats, source_name
+from mallam.readers import block as block_module
 
 TEXTS = ['Kata dia, "baik";\nesok\tjumpa – café', "ڤڠاجين جاوي", "தமிழ் மொழி", "中文\u2028文本", "    return x"]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -59,17 +60,20 @@ FORMS = {
     "blank.jsonl": "\n" + jsonl(ROWS, "\n \n"),
     "unended.jsonl": jsonl(ROWS).rstrip("\n"),
     "wide.jsonl": jsonl(ROWS).encode("utf-16"),
-    "unmarked.jsonl": jsonl(ROWS).encode("utf-16-be"),
-    "unmarked_32.jsonl": jsonl(ROWS).encode("utf-32-le"),
-    "array_with_no_suffix": json.dumps(ROWS),
     "joined.csv": "\ufeff" + spreadsheet(ROWS[:2]) + "\ufeff" + spreadsheet(ROWS[2:]),
     "dated.csv": spreadsheet(ROWS, above="Dieksport,2026-01-02\r\n"),
     "a.jsonl.gz": gzip.compress(jsonl(ROWS[:2]).encode()) + gzip.compress(jsonl(ROWS[2:]).encode()),
     "a.jsonl.zst": zstandard.compress(jsonl(ROWS[:2]).encode()) + zstandard.compress(jsonl(ROWS[2:]).encode()),
     "a.jsonl.bz2": bz2.compress(jsonl(ROWS).encode()),
     "A.JSONL.XZ": lzma.compress(jsonl(ROWS).encode()),
-    "secretly_gzip.jsonl": gzip.compress(jsonl(ROWS).encode()),
-    "no_suffix": jsonl(ROWS),
+    "a.jl": jsonl(ROWS),
+    "a.jsonlines": jsonl(ROWS),
+    "a.json-00001-of-00002.gz": gzip.compress(jsonl(ROWS).encode()),
+    "wide_32.jsonl": jsonl(ROWS).encode("utf-32"),
+    "columns.json": json.dumps({"id": [row["id"] for row in ROWS], "konten": TEXTS}),
+    "pandas.json": json.dumps({key: {row["id"]: row[key] for row in ROWS} for key in ("id", "text")}),
+    "pandas_index.json": json.dumps({row["id"]: row for row in ROWS}, indent=1),
+    "pandas_split.json": json.dumps({"columns": ["id", "text"], "data": [list(row.values()) for row in ROWS]}),
     "lines.json": jsonl(ROWS),
     "array.json": json.dumps(ROWS, ensure_ascii=False),
     "pretty.jsonl": json.dumps(ROWS, indent=2),
@@ -99,7 +103,7 @@ def test_windows_1252_is_read_and_other_code_pages_are_refused_until_named(read,
         forms = {"a.jsonl": jsonl(rows), "a.json": f"[{jsonl(rows)}]", "a.csv": spreadsheet(rows), "a.txt": text}
         return forms[name]
 
-    western, chinese = "“Kafé” – RM5…", "马来西亚的语言"
+    western, chinese = "“Kafé” itu menjual kopi – RM5 secawan…", "马来西亚的语言"
     assert read(name, form(western).encode("cp1252"))[0][0]["text"] == western
     with pytest.raises(UserError, match="encoding"):
         read(name, form(chinese).encode("gbk"))
@@ -140,7 +144,7 @@ def test_a_chat_gets_its_text_from_its_turns(read):
     ("bad", "cause"),
     [
         (b'{"text": "terputus', "not valid JSON"),
-        ('{"text": "中文'.encode()[:-1], "neither UTF-8"),
+        ('{"text": "中文'.encode()[:-1], "cannot be decoded"),
         (b'{"text": "a"} {"text": "b"}', "not valid JSON"),
         (b'{"tajuk": "a"}', "no field 'text'.*'tajuk'"),
         (b'{"body": "a", "content": "b"}', "could be in"),
@@ -177,7 +181,7 @@ def test_a_cut_file_is_never_a_success(read, name, content):
 
 
 def test_a_row_over_the_limit_costs_that_row_alone(read, monkeypatch):
-    monkeypatch.setattr(json_lines, "MAX_ROW_BYTES", 200)
+    monkeypatch.setattr(block_module, "MAX_ROW_BYTES", 200)
     content = jsonl([*ROWS[:2], {"text": "x" * 5000}, *ROWS[2:]])
     with pytest.raises(UserError, match=r"line 3: .*limit"):
         read("a.jsonl", content, 64)
@@ -185,9 +189,11 @@ def test_a_row_over_the_limit_costs_that_row_alone(read, monkeypatch):
     assert documents == ROWS and len(skipped) == 1
 
 
-def test_spreadsheet_cells_may_be_long_and_a_script_s_tsv_may_hold_quotes(read):
+def test_spreadsheet_cells_may_be_long(read):
     assert read("a.csv", spreadsheet([{"text": "a,\n" * 200_000}]))[0][0]["text"] == "a,\n" * 200_000
-    assert read("a.tsv", 'id\ttext\n1\t"Ya," katanya\n')[0] == [{"id": "1", "text": '"Ya," katanya'}]
+    assert read("a.tsv", 'id\ttext\n1\t"Ya," katanya\n', format="unquoted_tsv")[0] == [
+        {"id": "1", "text": '"Ya," katanya'}
+    ]
     with pytest.raises(UserError, match="line 2: it has 3 cells"):
         read("a.csv", "id,text\n1,satu,dua\n")
 
@@ -201,12 +207,17 @@ def test_a_text_file_can_be_cut_into_lines_or_paragraphs(read):
 def test_folders_globs_and_home(tmp_path, monkeypatch):
     folder = tmp_path / "kod [lama] தமிழ்"
     (folder / ".git").mkdir(parents=True)
-    for name, content in {"a.py": b"x = 1\r\n", "b.json": b'{"a": 1}', "c.png": b"\x89PNG\0", ".git/d": b"x"}.items():
+    for name, content in {
+        "a.py": b"x = 1\r\n",
+        "b.json": b"{}",
+        "c.png": b"\x89PNG\0",
+        ".git/d": b"x",
+    }.items():
         (folder / name).write_bytes(content)
     documents, skipped = read_all(folder)
     assert documents == [
         {"id": f"{folder.name}/a.py", "text": "x = 1\n"},
-        {"id": f"{folder.name}/b.json", "text": '{"a": 1}'},
+        {"id": f"{folder.name}/b.json", "text": "{}"},
     ]
     assert [row["reason"] for row in skipped] == ["not_text"]
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -225,7 +236,7 @@ def test_any_texts_survive_any_cut(tmp_path_factory, texts, block_bytes, full):
     if not any("\r" in text for text in texts):
         forms["a.csv"] = spreadsheet(rows).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_arrays, "_CHUNK", block_bytes)
+        patch.setattr(formats, "_CHUNK", block_bytes)
         for name, content in forms.items():
             (folder / name).write_bytes(content)
             assert read_all(folder / name, block_bytes, full) == [rows, []]

@@ -39,8 +39,29 @@ def test_html_among_programs_is_code(run):
     (folder := run.folder / "src").mkdir()
     (folder / "a.py").write_text("if a:\n\tb()\n")
     (folder / "b.html").write_text("<p>{{ name }}</p>")
-    run("src")
+    run({"path": "src", "profile": "code"})
     assert run.texts() == {"src/a.py": "if a:\n\tb()\n", "src/b.html": "<p>{{ name }}</p>"}
+
+
+def test_a_folder_of_programs_must_set_its_profile(run):
+    (run.folder / "src").mkdir()
+    (run.folder / "src/a.py").write_text("print(1)\n")
+    assert "`profile: code`" in run("src", status=2).stderr
+
+
+def test_pages_beside_the_script_that_fetched_them_are_extracted(run):
+    (folder := run.folder / "saved").mkdir()
+    (folder / "fetch.py").write_text("import urllib.request\n" * 20)
+    for name in ("satu", "dua"):
+        (folder / f"{name}.html").write_text(f"<html><body><p>Berita {name}.</p></body></html>")
+    run("saved")
+    assert run.texts() == {"saved/dua.html": "Berita dua.", "saved/satu.html": "Berita satu."}
+
+
+def test_a_source_within_a_stage_s_own_folder_is_refused(run):
+    (run.folder / "documents").mkdir()
+    jsonl(run.folder / "documents/a.jsonl", "Satu")
+    assert "Move the files" in run("documents", status=2).stderr
 
 
 def test_only_the_changed_source_is_redone_also_in_a_copied_folder(run, cli, tmp_path_factory):

@@ -23,13 +23,11 @@ def test_short_forms_and_lists_name_their_sources_in_order(load, tmp_path):
     assert (sources["b"].path, sources["c"].license) == ((tmp_path / "b.jsonl.gz",), "CC0")
 
 
-def test_the_profile_is_inferred_unless_it_is_set(load, tmp_path):
-    for name in ("src/a.py", "src/README.md", "saved/index.html", "saved/a.js", "saved/a.css"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    entries = "a: src, b: saved, c: '**/*.rs', d: {recipe: lowyat}, e: {path: src, profile: prose}"
-    profiles = [source.profile for source in load(f"sources: {{{entries}}}").sources.values()]
-    assert profiles == ["code", "prose", "code", "forum", "prose"]
+def test_the_profile_does_not_depend_on_the_disk(load, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/a.py").touch()
+    sources = load("sources: {a: src, b: {recipe: lowyat}, c: {path: src, profile: code}}").sources
+    assert [source.profile for source in sources.values()] == ["prose", "forum", "code"]
 
 
 def test_a_dumped_config_loads_as_itself(load):

@@ -29,11 +29,11 @@ data:
         recipe: wordpress
       code:
         text_field: content
+        id_field: hexsha
         dataset: bigcode/the-stack-dedup
         license: "Each file's own permissive licence, under the terms of use of The Stack"
         credit: BigCode
         profile: code
-        id_field: hexsha
         folders:
         - data/python
         - data/julia
@@ -54,18 +54,18 @@ data:
         - data/yaml
         cap: 10000000000
       madlad:
+        escaped_newlines: true
         dataset: allenai/MADLAD-400
         license: "See the dataset's card"
         credit: "The authors of MADLAD-400"
-        escaped_newlines: true
         files:
         - "data/ms/ms_clean_*.jsonl.gz"
       instructions:
+        prompt_field: inputs
+        answer_field: targets
         dataset: CohereLabs/aya_dataset
         license: "See the dataset's card"
         credit: "The contributors to Aya"
-        prompt_field: inputs
-        answer_field: targets
         where:
           language:
           - "Standard Malay"
@@ -125,7 +125,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: mallam-1-1b-3a1b0a-fa133e
+  name: mallam-1-1b-3a1b0a-7f7551
   namespace: mallam
   labels:
     mallam/cluster: mallam-small

@@ -57,10 +57,20 @@ CLEAN = '{"text": "café satu"}\n{"text": "dua"}\n{"text": "Café, satu"}\n{"tex
     ids=["clean", "unended", "crlf", "blanks", "joined boms", "bom", "utf-16", "cp1252", "gzip"],
 )
 def test_an_untidy_file_gives_the_result_of_a_clean_one(tmp_path, content):
-    (tmp_path / "in.jsonl").write_bytes(content)
-    result = dedup(tmp_path / "in.jsonl", tmp_path / "kept.jsonl")
+    (path := tmp_path / ("in.jsonl.gz" if content.startswith(b"\x1f") else "in.jsonl")).write_bytes(content)
+    result = dedup(path, tmp_path / "kept.jsonl")
     assert result.out.read_bytes() == CLEAN.replace('{"text": "Café, satu"}\n', "").encode()
     assert [(row["id"], row["kept_id"]) for row in read_rows(result.dropped_out)] == [("in:3", "in:1")]
+
+
+def test_the_lines_of_many_small_files_are_copied_as_they_are(tmp_path):
+    (tmp_path / "in").mkdir()
+    lines = [f'{{"n": 1.0, "text": "berita {number % 39}"}}\n' for number in range(40)]
+    for number, line in enumerate(lines):
+        (tmp_path / f"in/{number:02}.jsonl").write_text(line + '{"text": null}')
+    result = dedup(tmp_path / "in", tmp_path / "kept.jsonl")
+    assert result.out.read_text() == "".join(lines[:39])
+    assert [row["id"] for row in read_rows(result.dropped_out) if row["reason"] != "empty"] == ["39:1"]
 
 
 def test_a_later_rows_own_text_field_is_the_one_compared(tmp_path):

@@ -13,7 +13,7 @@ from mallam.config.train import TrainConfig
 from mallam.pretrain import evaluate
 from mallam.pretrain.finetuning import stage
 from mallam.pretrain.finetuning.stage import training_settings
-from mallam.readers.chats import to_messages
+from mallam.readers import to_messages
 from mallam.shards import Encoder, open_shards
 from tests.conftest import MALLAM, wait_until
 from tests.pretrain.release.runs import CONTEXT, WORDS, contents, write_rows

@@ -1,7 +1,7 @@
-"""A short cut to the ids and texts of well-formed JSON lines, about three times as fast as Arrow's parser.
+"""Finds the ids and texts of well-formed JSON lines, about three times as fast as Arrow's parser.
 
 It accepts only what it is sure of: on every line one valid object, with a text that is not empty. For anything
-else it gives up on the whole block, and the readers, which alone mend and explain, take over.
+else it gives up on the whole block, and `Block.read`, which alone repairs and explains, takes over.
 
 Each helper returns the position after what it read, or `_GIVE_UP`. The content ends with a newline, which no
 helper passes, so none checks for the end.
@@ -14,13 +14,9 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from mallam.kernels import UNCOUNTED
-from mallam.readers.fields import field_names, parse_json
-from mallam.readers.json_lines import is_utf8
-from mallam.readers.streams import BadRow
-from mallam.words import eights_of
-
-from .disk import strings
+from ..kernels import UNCOUNTED
+from ..words import eights_of
+from .rows import ANSWER_FIELDS, TURN_FIELDS, Names
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -57,25 +53,30 @@ class _Buffer(NamedTuple):
     eights: NDArray[np.uint64]
 
 
-def scan(content: bytes, text_field: str | None) -> Scanned | None:
-    """None if the readers must read these lines."""
-    try:
-        first = parse_json(content[: content.find(b"\n")])
-        names = field_names(tuple(first), text_field) if isinstance(first, dict) else None
-    except BadRow:
-        return None
-    if names is None or names.text is None or not content.endswith(b"\n") or not is_utf8(content):
-        return None
-    if text_field is None and names.text != "text" and b'"text"' in content:  # it counts for more, in any row
-        return None
-    text_key, id_key = (np.frombuffer(key.encode(), np.uint8) for key in (names.text, names.id or "id"))
+class _Keys(NamedTuple):
+    text: Bytes
+    id: Bytes
+    watched: Bytes
+    """A row for each key on which to give up: its length, then its letters in lower case."""
+
+
+def scan(content: bytes, names: Names, text_is_chosen: bool) -> Scanned | None:
+    """Scans lines of UTF-8 whose first row has the fields `names`."""
+    text_key, id_key = (np.frombuffer(key.encode(), np.uint8) for key in (names.text or "", names.id or "id"))
+    # A later row with one of these fields may mean something else than the first.
+    deciding = ["id", *(() if text_is_chosen else ("text", *TURN_FIELDS, *ANSWER_FIELDS))]
+    watched = np.array([[len(key), *key.ljust(15).encode()] for key in deciding], np.uint8)
     texts, ids = (_buffer(np.empty(len(content) + 8, np.uint8)) for _ in range(2))
     bounds = np.empty((len(content) // len(b'{"":"a"}\n') + 2, 3), np.int64)
-    count = _scan(_buffer(np.frombuffer(content, np.uint8)), text_key, id_key, texts, ids, bounds)
+    count = _scan(_buffer(np.frombuffer(content, np.uint8)), _Keys(text_key, id_key, watched), texts, ids, bounds)
     if count == _GIVE_UP:
         return None
     lines, text_bounds, id_bounds = bounds[: count + 1].T.copy()
-    return Scanned(strings(ids.data, id_bounds), strings(texts.data, text_bounds), lines)
+    return Scanned(_strings(ids.data, id_bounds), _strings(texts.data, text_bounds), lines)
+
+
+def _strings(content: Bytes, offsets: NDArray[np.int64]) -> pa.Array:
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
 
 
 def _buffer(data: Bytes) -> _Buffer:
@@ -224,8 +225,19 @@ def _identifier(source: _Buffer, at: int, out: _Buffer, filled: int) -> tuple[in
 
 
 @_helper
+def _is_watched(data: Bytes, at: int, length: int, watched: Bytes) -> bool:
+    for row in range(len(watched)):
+        index = 0
+        while watched[row, 0] == length and index < length and data[at + index] | 0x20 == watched[row, index + 1]:
+            index += 1
+        if 0 < index == length:
+            return True
+    return False
+
+
+@_helper
 def _line(
-    source: _Buffer, at: int, text_key: Bytes, id_key: Bytes, texts: _Buffer, text_end: int, ids: _Buffer, id_end: int
+    source: _Buffer, at: int, keys: _Keys, texts: _Buffer, text_end: int, ids: _Buffer, id_end: int
 ) -> tuple[int, int, int]:
     """Reads one object. Keys and unwanted strings are decoded into the free end of `texts`."""
     data, text_start, id_start, before_key = source.data, text_end, id_end, _OPEN_OBJECT
@@ -233,10 +245,12 @@ def _line(
         at, key_end = _key(source, _blank(data, at + 1), texts, text_end)
         if at == _GIVE_UP:
             break
-        if key_end - text_end == len(text_key) and _starts_with(texts.data, text_end, text_key):
+        if key_end - text_end == len(keys.text) and _starts_with(texts.data, text_end, keys.text):
             at, text_end = _string(source, at, texts, text_start)
-        elif key_end - text_end == len(id_key) and _starts_with(texts.data, text_end, id_key):
+        elif key_end - text_end == len(keys.id) and _starts_with(texts.data, text_end, keys.id):
             at, id_end = _identifier(source, at, ids, id_start)
+        elif _is_watched(texts.data, text_end, key_end - text_end, keys.watched):
+            at = _GIVE_UP
         else:
             at = _skip_value(source, at, texts, text_end)
         if at == _GIVE_UP:
@@ -249,15 +263,13 @@ def _line(
 
 
 @njit(nogil=True, cache=True, **UNCOUNTED)
-def _scan(
-    source: _Buffer, text_key: Bytes, id_key: Bytes, texts: _Buffer, ids: _Buffer, bounds: NDArray[np.int64]
-) -> int:
+def _scan(source: _Buffer, keys: _Keys, texts: _Buffer, ids: _Buffer, bounds: NDArray[np.int64]) -> int:
     """Returns the number of lines. Row i of `bounds` is where line i, its text and its id start."""
     at = text_end = id_end = count = _START
     while at != _GIVE_UP:
         bounds[count, 0], bounds[count, 1], bounds[count, 2] = at, text_end, id_end
         if at == len(source.data):
             return count
-        at, text_end, id_end = _line(source, at, text_key, id_key, texts, text_end, ids, id_end)
+        at, text_end, id_end = _line(source, at, keys, texts, text_end, ids, id_end)
         count += 1
     return _GIVE_UP

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mallam.dedup.duplicates.scanning import scan
+from mallam.readers import ReadOptions
+from mallam.readers.block import LineBlock
 
+scan = LineBlock("s", ReadOptions(), 0, "a.jsonl", "a", 1, 1, b"").scan
 FIRST = b'{"id":"0","text":"a"}\n'
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -27,7 +29,7 @@ ROWS = st.fixed_dictionaries(
 def test_any_well_formed_rows_are_read(rows, ascii_only, sort, separators):
     lines = [json.dumps(row, ensure_ascii=ascii_only, sort_keys=sort, separators=separators) + "\n" for row in rows]
     content = "".join(lines).encode()
-    ids, texts, bounds = scan(content, None)
+    ids, texts, bounds = scan(content)
     assert texts.to_pylist() == [row["text"] for row in rows]
     assert ids.to_pylist() == [str(row.get("id", "")) for row in rows]
     assert [content[start:stop].decode() for start, stop in itertools.pairwise(bounds)] == lines
@@ -43,7 +45,7 @@ def test_a_damaged_line_is_never_misread():
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(line))
             line[at : at + rng.choice([0, 1, 1, 9])] = rng.choices(b'{}[]",:\\ u0d.e-\n\t\xff', k=rng.randint(0, 1))
-        if scanned := scan(FIRST + bytes(line) + b"\n", None):
+        if scanned := scan(FIRST + bytes(line) + b"\n"):
             row, accepted = json.loads(line), accepted + 1
             assert scanned.texts.to_pylist() == ["a", row["text"]]
             assert scanned.ids.to_pylist() == ["0", str(row.get("id", ""))]
@@ -55,8 +57,9 @@ def test_a_damaged_line_is_never_misread():
     [
         *(b"", b'"bare"', b'{"text":""}', b'{"text":null}', b'{"Text":"a"}', b'{"text":"a"}\r', b'{"text":"a\\'),
         *(b'{"text":"\\ud800"}', b'{"text":"\\u12', b'{"text":"\xe4\xb8"}', b'{"text":"a"}{"text":"b"}'),
+        *(b'{"text":"a","ID":"1"}', b'{"text":"a b","prompt":"a","Answer":"b"}', b'{"text":["a"]}'),
         b'{"text":"a","x":' + b"[" * 100 + b"]" * 100 + b"}",
     ],
 )
 def test_whatever_needs_judgement_is_left_to_the_readers(line):
-    assert scan(FIRST + line + b"\n", None) is None
+    assert scan(FIRST + line + b"\n") is None

@@ -1,0 +1,494 @@
+"""Cuts the formats that must be read from their start into rows: JSON, CSV, text and Wikipedia dumps."""
+
+import contextlib
+import csv
+import html
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any, NamedTuple, TextIO
+from xml.etree import ElementTree
+
+from ..config.sources import ReadOptions
+from ..errors import UserError
+from .files import MAX_ROW_BYTES, PAGE_SUFFIXES, TOO_LARGE, BadRow, InputFile, TextFile, checked, open_text
+from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_text, parse_json
+
+_CHUNK = 1 << 20
+_PARSED_WHOLE = 4 << 20
+_LINES_SEARCHED_FOR_HEADER = 50
+_SPACE = re.compile(r"[ \t\r\n\ufeff\x1a]*")
+_DELIMITERS = ",;\t|"
+
+_SCRAPE = "turn it into documents with `mallam scrape` first"
+_HOW_TO_CONVERT = {
+    suffix: remedy
+    for suffixes, remedy in {
+        ".xlsx .xlsm .xls .ods": "it is a spreadsheet; save it as CSV in UTF-8",
+        ".docx .odt .epub .rtf": "it is a formatted document; convert it, as with `pandoc FILE -t plain -o FILE.txt`",
+        ".doc .pptx .ppt": "it is an Office document; save it as plain text or PDF",
+        ".zip .7z .rar": "it is an archive; unpack it, as with `unzip`, and name the folder",
+        ".tar .tgz": "it is a tar archive; unpack it with `tar -xf`, and name the folder",
+        ".pdf": f"it is a PDF; {_SCRAPE}",
+        ".warc .wet": f"it is a web archive; {_SCRAPE}",
+        " ".join(PAGE_SUFFIXES): f"it is a web page; {_SCRAPE}, or keep its markup with `format: text`",
+    }.items()
+    for suffix in suffixes.split()
+}
+_OTHER_XML = "it is XML but not a MediaWiki dump; convert it to JSON lines, or keep its markup with `format: text`"
+_MISNAMED = {
+    rb"\{\\rtf": "it is RTF; convert it, as with `pandoc FILE -f rtf -t plain -o FILE.txt`",
+    rb"%PDF-": "it is a PDF; add .pdf to its name, for `mallam scrape` to read",
+    rb"PK\x03\x04": "it is a zip archive or an Office file; unpack it, or save it as text or CSV",
+    rb".{257}ustar[\0 ]": _HOW_TO_CONVERT[".tar"],
+    rb"\x1f\x8b": "it is compressed; add .gz to its name",
+    rb"\x28\xb5\x2f\xfd": "it is compressed; add .zst to its name",
+    rb"BZh\d1AY&SY": "it is compressed; add .bz2 to its name",
+    rb"\xfd7zXZ": "it is compressed; add .xz to its name",
+}
+_MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _MISNAMED), re.DOTALL)
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_BEGINNINGS = {
+    "parquet": r"PAR1\x15",
+    "jsonl": r'\s*\{[ \t]*"[^\n]*(\}\s*\n\s*\{[ \t]*"|\}\s*\Z|[^\n]{1000}\Z)',
+    "json": rf"\s*\[\s*\{{\s*{_STRING}\s*:",
+    "mediawiki": r"\s*(<\?xml[^>]*>\s*)?<mediawiki\b",
+    "wikiextractor": r'<doc id="\d+" [^\n]*title="',
+}
+# A story may open with lines in quotes, so these count only where the name does not call the file text.
+_UNNAMED_BEGINNINGS = {"json": rf"\s*\[\s*{_STRING}\s*[,\]]", "jsonl": rf"(?:\s*{_STRING}\r?(?:\n|\Z)){{2}}"}
+
+
+class Skipped(BadRow):
+    """Something that is not meant to be a document. It is counted under `reason`, and stops nothing."""
+
+    reason = "not_text"
+
+
+class NotArticle(Skipped):
+    reason = "not_article"
+
+
+class WrongKind(BadRow):
+    """A whole file of a kind that cannot be read. The message has the remedy."""
+
+
+class Entry(NamedTuple):
+    """One row, not yet understood."""
+
+    place: str
+    """The file and line, for messages."""
+    default_id: str
+    value: Any
+    """A record, JSON still to be parsed (bytes), a function that makes the record, or the BadRow in its place."""
+    size: int = 0
+
+    def record(self) -> Any:
+        if isinstance(self.value, bytes):
+            return parse_json(self.value)
+        if isinstance(self.value, BadRow):
+            raise self.value
+        return self.value() if callable(self.value) else self.value
+
+
+# Text
+
+
+def how_to_convert(file: InputFile, options: ReadOptions) -> str | None:
+    """What to do with a file whose suffix says that it cannot be read as it is."""
+    if (suffix := file.suffix) in PAGE_SUFFIXES and (options.format != "auto" or options.is_code or file.among_code):
+        return None
+    return _HOW_TO_CONVERT.get(suffix) if options.format in ("auto", "text", "lines", "paragraphs") else None
+
+
+def likely_format(file: InputFile, opened: TextFile) -> str:
+    """What a file that its name calls text begins like. It serves messages and `mallam init`, and never reading."""
+    start = opened.start(1 << 16)
+    beginnings = [*_BEGINNINGS.items(), *(() if file.suffix else _UNNAMED_BEGINNINGS.items())]
+    if found := next((format for format, pattern in beginnings if re.match(pattern, start)), None):
+        return found
+    if file.suffix == "" or (file.suffix == ".txt" and file.size > 5_000_000):
+        lines = opened.start().strip().splitlines()
+        return "lines" if len(lines) >= 100 and all(lines) else "text"
+    return "text"
+
+
+def why_not_text(opened: TextFile, searched: int = 8192) -> str | None:
+    if magic := _MAGIC.match(opened.head):
+        return list(_MISNAMED.values())[(magic.lastindex or 1) - 1]
+    if "\0" in opened.start(searched):
+        return "it is a binary file, or UTF-16 with no byte-order mark, which needs `encoding: utf-16-le`"
+    return None
+
+
+def _unreadable(file: InputFile, opened: TextFile, options: ReadOptions) -> BadRow | None:
+    is_of_project = file.is_code(options) and file.suffix != ".jl" and file.size < 1_000_000  # such as its settings
+    format = likely_format(file, opened) if options.format == "auto" and not is_of_project else "text"
+    if format not in ("text", "lines"):
+        raise UserError(
+            f"{file.path} begins like {format}, but its name does not say so. Set `format: {format}` "
+            f"(--format {format}) or rename it. `format: text` keeps it as one document."
+        )
+    problem = why_not_text(opened)
+    return (Skipped if file.in_folder else WrongKind)(problem) if problem else None
+
+
+def text_entries(file: InputFile, options: ReadOptions) -> Iterator[Entry]:
+    """The whole file, or each of its lines or paragraphs."""
+    if remedy := how_to_convert(file, options):
+        yield Entry(file.name, file.name, (Skipped if file.in_folder else WrongKind)(remedy))
+        return
+    with open_text(file.path, options.encoding) as opened:
+        if problem := _unreadable(file, opened, options):
+            yield Entry(file.name, file.name, problem)
+        elif options.format in ("lines", "paragraphs"):
+            for count, (line, text) in enumerate(_passages(file, opened.text, options.format == "lines"), 1):
+                yield Entry(f"{file.name}, line {line}", f"{file.name}:{count}", partial(checked, text), len(text))
+        else:
+            text = "".join(itertools.islice(iter(partial(opened.text.read, _CHUNK), ""), (MAX_ROW_BYTES >> 20) + 1))
+            too_large = BadRow(f"{TOO_LARGE}, or set `format: lines` or `format: paragraphs`")
+            yield Entry(file.name, file.name, too_large if len(text) > MAX_ROW_BYTES else partial(checked, text))
+
+
+def _lines(file: InputFile, text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_BYTES + 1), ""), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise UserError(f"{file.path}, line {number}: {TOO_LARGE}.")
+        yield line.removeprefix("\ufeff")  # the byte-order marks that joined files hold
+
+
+def _passages(file: InputFile, text: TextIO, by_line: bool) -> Iterator[tuple[int, str]]:
+    """Each with the number of its first line."""
+    passage, size = list[str](), 0
+    for number, line in enumerate(itertools.chain(_lines(file, text), [""]), 1):
+        if filled := bool(line.strip(" \t\n\v\f")):
+            passage.append(line)
+            if (size := size + len(line)) > MAX_ROW_BYTES:
+                raise UserError(f"{file.path}, line {number + 1 - len(passage)}: {TOO_LARGE}.")
+        if passage and (by_line or not filled):
+            yield number + filled - len(passage), "".join(passage).rstrip("\n")
+            passage, size = [], 0
+
+
+# JSON
+
+
+def has_row_a_line(start: str, format: str, text_field: TextField) -> bool:
+    """Whether JSON is laid out as lines, which can be cut without parsing. Both suffixes are used for both layouts."""
+    first, _, rest = start.lstrip().partition("\n")
+    if "\r" in first.strip():
+        return False
+    try:
+        value = parse_json(first)
+    except BadRow:
+        if first.startswith("[") or first.strip() == "{":
+            return False
+        return format == "jsonl" or bool(re.match(r"(?:\{.*\}\r?(?:\n|\Z)){2}", rest))  # only its first row is bad
+    if isinstance(value, list):
+        return bool(value and is_turn(value[0]) and rest.strip())
+    return bool(rest.strip()) or _rows_in(value, text_field) is None
+
+
+def _rows_in(value: Any, text_field: TextField) -> list[Any] | None:
+    """The rows of an object that is a whole table, or None if it is one row."""
+    if not isinstance(value, dict) or not value:
+        return None
+    fields, first = list(value.values()), next(iter(value.values()))
+    is_row = names_text(list(value), text_field) or may_be_chat(tuple(value))
+    if all(isinstance(field, dict) for field in fields):
+        if first and all(field.keys() == first.keys() for field in fields) and all(map(str.isdigit, first)):
+            return [{name: field[row] for name, field in value.items()} for row in first]  # pandas' default
+        if not is_row and all(names_text(list(field), text_field) for field in fields):
+            return fields  # rows by id or by URL
+    if value.keys() - {"index"} == {"columns", "data"} and all(isinstance(field, list) for field in fields):
+        with contextlib.suppress(TypeError, ValueError):
+            return [dict(zip(map(str, value["columns"]), row, strict=True)) for row in value["data"]]
+    are_columns = all(isinstance(field, list) and len(field) == len(first) for field in fields)
+    if len(fields) > 1 and are_columns and first and not isinstance(first[0], dict):
+        return [dict(zip(value, row, strict=True)) for row in zip(*fields, strict=True)]
+    lists = [field for field in fields if isinstance(field, list) and field and isinstance(field[0], dict)]
+    return lists[0] if not is_row and len(lists) == 1 and not is_turn(lists[0][0]) else None  # {"data": [...]}
+
+
+class _JsonCursor:
+    """Finds where each JSON value ends, holding one at a time. Streaming libraries refuse NaN, which Python writes."""
+
+    def __init__(self, text: TextIO, file: InputFile) -> None:
+        self._file, self._name, self._folder = text, file.name, file.folder
+        self._text, self._at, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(strict=False, parse_int=len)  # int() refuses a very long number
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            self.move(len(_SPACE.match(self._text, self._at)[0]))  # type: ignore[index]
+            if self._at < len(self._text) or not self._fill():
+                return self._text[self._at : self._at + 1]
+
+    def move(self, count: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def value(self, most: int | None = None) -> bytes:
+        """The next value. Empty, and the cursor stays, if it has not ended within about `most` characters."""
+        while True:
+            try:
+                _, end = self._decoder.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise self.error(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if unfinished and most and len(self._text) - self._at > most:
+                    return b""
+                if unfinished and self._fill():
+                    continue
+                self.move(error.pos - self._at)
+                raise self.error(f"it is not valid JSON ({error.msg.removesuffix(' at')})") from None
+            raw = self._text[self._at : end]
+            if end < len(self._text) or not self._fill():  # a number may go on in the next chunk
+                self.move(len(raw))
+                return raw.encode(errors="surrogateescape")
+
+    def items(self, closing: str) -> Iterator[None]:
+        """Stops at each item of an array or an object, for the caller to read."""
+        self.move(1)
+        while (mark := self.peek()) != closing:
+            if not mark:
+                kind = "array" if closing == "]" else "object"
+                raise self.error(f"the {kind} is never closed, so the file may be cut short")
+            yield
+            if (mark := self.peek()) == ",":
+                self.move(1)
+            elif mark not in (closing, ""):
+                raise self.error("a comma is missing between two elements")
+        self.move(1)
+
+    def elements(self) -> Iterator[tuple[str, bytes]]:
+        return ((self.place, self.value()) for _ in self.items("]"))
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self._folder}{self.place}: {problem}. Fix it: JSON cannot be read past a fault.")
+
+    def _fill(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_ROW_BYTES:
+            raise self.error(TOO_LARGE)
+        if chunk := self._file.read(min(max(_CHUNK, held), MAX_ROW_BYTES + 1 - held)):
+            self._text, self._at = self._text[self._at :] + chunk, 0
+        return bool(chunk)
+
+
+def json_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
+    values = _json_values(_JsonCursor(opened.text, file), options.text_field)
+    for row, (place, value, size) in enumerate(values, 1):
+        yield Entry(f"{place} (row {row})", f"{file.id_prefix}:{row}", value, size)
+
+
+def _json_values(cursor: _JsonCursor, text_field: TextField) -> Iterator[tuple[str, Any, int]]:
+    is_first = True
+    while mark := cursor.peek():
+        place = cursor.place
+        if mark == "[":
+            yield from ((place, raw, len(raw)) for place, raw in cursor.elements())
+        else:
+            whole = bytearray(cursor.value(_PARSED_WHOLE if mark == "{" else None))
+            if not whole:
+                yield from ((place, raw, len(raw)) for place, raw in _long_object(cursor, whole, text_field))
+            if whole:
+                is_alone = is_first and not cursor.peek()
+                rows = _table(bytes(whole), text_field, is_alone) or [bytes(whole)]
+                yield from ((place, row, len(whole) // len(rows)) for row in rows)
+        is_first = False
+
+
+def _table(raw: bytes, text_field: TextField, is_alone: bool = False) -> list[Any] | None:
+    """An object with a text of its own can be a table only as the whole file: among others, it is a row."""
+    with contextlib.suppress(BadRow):
+        if isinstance(value := parse_json(raw), dict) and (is_alone or not names_text(list(value), text_field)):
+            return _rows_in(value, text_field)
+    return None
+
+
+def _long_object(cursor: _JsonCursor, held: bytearray, text_field: TextField) -> Iterator[tuple[str, bytes]]:
+    """Yields the rows of a list that the object wraps. If it wraps none, it is left in `held`."""
+    place, wraps = cursor.place, False
+
+    def hold(piece: bytes) -> None:
+        held.extend(piece)
+        if len(held) > MAX_ROW_BYTES:
+            raise cursor.error(f"{TOO_LARGE}, or save it as JSON lines")
+
+    for _ in cursor.items("}"):
+        hold((b"," if held else b"{") + cursor.value() + b":")
+        if cursor.peek() != ":":
+            raise cursor.error("a colon is missing after a key")
+        cursor.move(1)
+        if cursor.peek() != "[":
+            hold(cursor.value())
+            continue
+        elements = cursor.elements()
+        first = next(elements, (place, b""))
+        hold(b"[" + first[1])
+        if not wraps and first[1][:1] == b"{" and (wraps := bool(_table(bytes(held) + b"]}", text_field))):
+            yield first
+            yield from elements
+        for _, raw in elements:
+            hold(b"," + raw)
+        hold(b"]")
+    hold(b"}")
+    if wraps and not _table(bytes(held), text_field):
+        raise UserError(f"{place}: beside its list of rows, the object holds a text or a second list. Keep only one.")
+    if wraps:
+        held.clear()
+
+
+# CSV
+
+
+def _header_line(file: InputFile, lines: list[str], text_field: TextField) -> int:
+    """Finds the header under any titles: the first line that names the text, or has several names and no values."""
+    rows = [[cell for part in re.split(f"[{_DELIMITERS}]", line) if (cell := part.strip('" \n'))] for line in lines]
+    named = [names_text(row, text_field) for row in rows]
+    headings = [len(row) > 1 and not any(map(_is_value, row)) for row in rows]
+    filled = [number for number, row in enumerate(rows) if row]
+    for number, below in itertools.zip_longest(filled, filled[1:]):
+        if not (named[number] or headings[number]):
+            continue
+        if below is None or not headings[below] or rows[below] == rows[number] or named[number] > named[below]:
+            return number
+        is_set_off = below > number + 1 and below + 1 in filled
+        is_outdone = len(rows[below]) > len(rows[number]) or (text_field and named[below])
+        if is_set_off or (is_outdone and not named[number]):
+            continue  # a title
+        if named[number] and not text_field and "text" in rows[below] and not names_text(rows[number], "text"):
+            raise UserError(f"{file.path}: the header could be line {number + 1} or line {below + 1}; {CHOOSE}.")
+        return number
+    return filled[0] if filled else len(lines)
+
+
+def _is_value(cell: str) -> bool:
+    return len(cell.split()) > 4 or bool(re.fullmatch(r"[\d\W]*\d[\d\W]*", cell))
+
+
+def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
+    lines = _lines(file, opened.text)
+    early = list(itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER))
+    above = _header_line(file, [line[:10_000] for line in early], options.text_field)
+    if above == len(early):
+        return
+    is_tsv = options.format == "unquoted_tsv" or file.suffix == ".tsv"
+    dialect: Any = csv.excel_tab if is_tsv else csv.excel
+    if any(delimiter in early[above] for delimiter in _DELIMITERS) and not (is_tsv and "\t" in early[above]):
+        with contextlib.suppress(csv.Error):  # a single heading in quotes
+            dialect = csv.Sniffer().sniff(early[above][:10_000], _DELIMITERS)
+    csv.field_size_limit(MAX_ROW_BYTES)
+    rows = csv.reader(
+        itertools.chain(early[above:], lines),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.skipinitialspace and not early[above].endswith(" \n"),
+        quoting=csv.QUOTE_NONE if options.format == "unquoted_tsv" else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+    line, count = above + 1, 0
+    try:
+        header = next(rows)
+        record_of, line = _under_header(header, options.text_field), above + rows.line_num + 1
+        for cells in rows:
+            if any(cell.strip() for cell in cells) and (cells != header or len(header) == 1):
+                count += 1
+                place = f"{file.name}, line {line}"
+                yield Entry(place, f"{file.id_prefix}:{count}", record_of(cells), sum(map(len, cells)))
+            line = above + rows.line_num + 1
+    except (csv.Error, BadRow) as error:
+        remedy = "Check this row's quotes: a quoted cell ends with a quote, and doubles those inside it."
+        remedy += " If quotes are part of the text, set `format: unquoted_tsv`." * (dialect.delimiter == "\t")
+        raise UserError(f"{file.path}, line {line}: {error}. {remedy}") from None
+
+
+def _under_header(header: list[str], text_field: TextField) -> Callable[[list[str]], dict[str, str] | BadRow]:
+    titled, names = [bool(cell.strip()) for cell in header], list[str]()
+    for column, name in enumerate((checked(cell).strip() for cell in header), 1):
+        names.append(name if name and name not in names else f"{name or 'column'}_{column}")
+
+    def record(cells: list[str]) -> dict[str, str] | BadRow:
+        count = len(cells)
+        if any(cell.strip() for cell in cells[len(names) :]) or (count == 1 and sum(titled) > 1):
+            return BadRow(f"it has {count} cells under {len(names)} headings; quote text that holds a separator")
+        if any(titled[count:]) and names_text([names[count - 1]], text_field):
+            return BadRow(f"it ends after its text, with {count} of {len(names)} cells; quote text with a line break")
+        try:
+            return {name: checked(cell) for name, kept, cell in zip(names, titled, cells, strict=False) if kept or cell}
+        except BadRow as problem:
+            return problem
+
+    return record
+
+
+# Wikipedia
+
+
+def mediawiki_entries(file: InputFile, content: IO[bytes]) -> Iterator[Entry]:
+    """Each page's newest revision. Its markup is removed by whoever asks for the record, since that is slow."""
+    from .wikitext import Wiki
+
+    wiki, markup, count = Wiki(), "", 0
+    try:
+        events = ElementTree.iterparse(content, ("start", "end"))
+        _, root = next(events)
+        if root.tag.rpartition("}")[2] != "mediawiki":
+            yield Entry(file.name, file.name, (Skipped if file.in_folder else WrongKind)(_OTHER_XML))
+            return
+        for event, element in events:
+            tag = element.tag.rpartition("}")[2] if event == "end" else ""
+            if tag == "siteinfo":
+                spaces = {each.get("key"): each.text or "" for each in element.iterfind(".//{*}namespace")}
+                wiki = Wiki(element.findtext("{*}base", ""), spaces.get("6", "File"), spaces.get("14", "Category"))
+            elif tag == "revision":
+                markup = element.findtext("{*}text", "")
+                element.clear()
+            elif tag == "page":
+                count += 1
+                id, title = element.findtext("{*}id", f"{file.id_prefix}:{count}"), element.findtext("{*}title", "")
+                value: Any = partial(wiki.article, id, title, markup)
+                if element.findtext("{*}ns", "0") != "0" or element.find("{*}redirect") is not None:
+                    value, markup = NotArticle(f"'{title}' is a redirect, or outside the main namespace"), ""
+                # Markup counts eightfold, so that a block takes a worker seconds rather than a minute.
+                yield Entry(f"{file.name}, page '{title}'", id, value, 8 * len(markup))
+                markup = ""
+                root.clear()
+    except ElementTree.ParseError as error:
+        if not count and file.in_folder and not wiki.base:
+            yield Entry(file.name, file.name, Skipped(_OTHER_XML))
+            return
+        raise UserError(f"{file.path} is cut short or is not a MediaWiki dump ({error}). Download it again.") from None
+
+
+def wikiextractor_entries(file: InputFile, opened: TextFile) -> Iterator[Entry]:
+    """Each `<doc>` element, without the title that its first line repeats."""
+    fields, body, place = None, list[str](), file.name
+    for number, line in enumerate(_lines(file, opened.text), 1):
+        if fields is None and line.strip():
+            fields = dict(re.findall(r'(id|url|title)="(.*?)"(?= \w+="|>$)', line))
+            place = f"{file.name}, line {number}"
+            if not line.startswith("<doc ") or "id" not in fields:
+                raise UserError(
+                    f"{file.folder}{place}: it is not WikiExtractor's <doc> element. Set the file's `format`."
+                )
+        elif fields is not None and line.rstrip() == "</doc>":
+            text = "".join(body[html.unescape("".join(body[:1]).strip()) == html.unescape(fields.get("title", "")) :])
+            yield Entry(place, fields["id"], partial(_extracted, fields, text), len(text))
+            fields, body = None, []
+        elif fields is not None:
+            body.append(line)
+    if fields is not None:
+        raise UserError(f"{file.folder}{place}: its <doc> is never closed. Extract the file again.")
+
+
+def _extracted(fields: dict[str, str], text: str) -> dict[str, str]:
+    return {name: html.unescape(checked(value)).strip() for name, value in (fields | {"text": text}).items()}

@@ -1,0 +1,132 @@
+"""Turns a Wikipedia article's markup into its prose, through mwparserfromhell."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import mwparserfromhell
+from mwparserfromhell import nodes
+from mwparserfromhell.wikicode import Wikicode
+
+from .files import BadRow
+
+_HEADING = "\x01"  # XML cannot hold it, so it marks headings until empty sections are gone
+_NOT_PROSE = {
+    *("ref", "references", "table", "gallery", "imagemap", "timeline", "graph", "score", "mapframe", "maplink"),
+    *("includeonly", "templatestyles", "categorytree", "inputbox", "section", "hiero", "style", "script"),
+}
+_SUPERSCRIPTS = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
+_MEDIA = re.compile(r".*:.*\.(jpe?g|png|gif|svg|tiff?|webp|og[gav]|webm|wav|mp3|mid|pdf|djvu)", re.IGNORECASE)
+_LANGUAGE_LINK = re.compile(r"([a-z]{2,3}(-[a-z]+)*|simple):")
+# Templates are not expanded. These stand inside sentences, and most wikis copied them under their English names.
+_SHOWS_LAST_ARGUMENT = re.compile(
+    r"lang(x|-[\w-]+)?|transl(iteration)?|script|rtl-lang|nowrap|nobr|small(er|caps)?|big|em|math|mvar|iast|nq"
+)
+_SHOWS_FIRST_ARGUMENT = {"nihongo", "abbr", "ill", "quote", "blockquote", "cquote", "val", "flag", "as of", "sic"}
+_SYMBOLS = {"nbsp": " ", "ndash": "\u2013", "mdash": "—", "snd": " \u2013 ", "spaced ndash": " \u2013 ", "'": "'"}
+_LEFT_OVER = [
+    (r"'{2,}|__[^\W\da-z]+__", ""),  # bold, italics and switches such as __NOTOC__
+    (r"(?s)-\{(?:[A-Z]\|)?(?:[\w-]+:)?([^;{}]*)[^{}]*\}-", r"\1"),  # the first variant of a script
+    (r"(?m)^[ \t]*(\{\||[|!]|\}\}).*$", ""),  # a table that a template opened
+    (r"(?i)</?(ref|div|span|center|font|small|big|p|table|t[rdh]|[bius]|li|[ou]l)\b[^<>\n]*>", ""),  # an unpaired tag
+    (r"[ \xa0]*[(\uff08][\s,;:/\u2013\uff0c\uff1b-]*[)\uff09]", ""),  # brackets that held only templates
+    (r"\((\s*[,;])+\s*", "("),
+    (r"(\s*[,;])+\s*\)", ")"),
+    (r"(?<=\S)[ \t]{2,}", " "),
+    (r"(?<=\w) (?=[,.]\s)", ""),
+    (r"(?m)^[ \t]*-?[ \t,.;:]*$|[ \t]+$", ""),  # a list item that held only a template
+    (r"(?m)^- +", "- "),
+]
+
+
+@dataclass(frozen=True)
+class Wiki:
+    base: str = ""
+    """The URL of its main page."""
+    file_namespace: str = "File"
+    category_namespace: str = "Category"
+
+    def article(self, id: str, title: str, markup: str) -> dict[str, str | None]:
+        url = f"{self.base.rpartition('/')[0]}/{quote(title.replace(' ', '_'), '/:(),')}" if self.base else None
+        return {"id": id, "url": url, "title": title, "text": self.prose(markup)}
+
+    def prose(self, markup: str) -> str:
+        """Keeps paragraphs, lists and the headings above them. Tables, notes, pictures and most templates go."""
+        # An item that is only a link elsewhere belongs to the list at an article's end.
+        markup = re.sub(r"(?m)^\*+[ \t']*\[(https?:)?//.*\n?", "", markup)
+        try:
+            # Unbalanced quotes are common, and would make the parser give up on whatever encloses them.
+            text = self._text(mwparserfromhell.parse(markup, skip_style_tags=True))
+        except (RecursionError, mwparserfromhell.parser.ParserError):
+            raise BadRow("its markup cannot be parsed") from None
+        for pattern, replacement in _LEFT_OVER:
+            text = re.sub(pattern, replacement, text)
+        return re.sub(r"\n{3,}", "\n\n", _without_empty_sections(text)).strip()
+
+    def _text(self, code: Wikicode | None) -> str:
+        return "".join(map(self._node, code.nodes)) if code is not None else ""
+
+    def _node(self, node: nodes.Node) -> str:
+        match node:
+            case nodes.Text():
+                return str(node.value)
+            case nodes.HTMLEntity():
+                return str(node.normalize()).encode(errors="ignore").decode().replace(_HEADING, "")
+            case nodes.Heading():
+                return f"\n\n{_HEADING}{node.level}{self._text(node.title).strip()}\n\n"
+            case nodes.Wikilink():
+                return self._link(node)
+            case nodes.ExternalLink():
+                return self._text(node.title if node.brackets else node.url)
+            case nodes.Tag():
+                return self._tag(node)
+            case nodes.Template():
+                return self._template(node)
+        return ""
+
+    def _link(self, link: nodes.Wikilink) -> str:
+        target = self._text(link.title).strip()
+        hidden = ("file", "image", "category", self.file_namespace.lower(), self.category_namespace.lower())
+        is_hidden = ":" in target and target.partition(":")[0].strip().lower() in hidden
+        if is_hidden or _MEDIA.fullmatch(target) or (not link.text and _LANGUAGE_LINK.match(target)):
+            return ""
+        return self._text(link.text) or target.removeprefix(":")
+
+    def _tag(self, tag: nodes.Tag) -> str:
+        name = str(tag.tag).strip().lower()
+        if name in _NOT_PROSE:
+            return ""
+        if tag.wiki_markup:
+            return {"li": "- ", "dd": " "}.get(name, "")
+        text = self._text(tag.contents)
+        if name == "sup":
+            return text.translate(_SUPERSCRIPTS) if re.fullmatch(r"[\d+\u2212-]+", text) else text
+        if name == "math":
+            return f"${text.strip()}$"
+        return f"\n{text}" if name in ("br", "p", "div", "li", "blockquote") else text
+
+    def _template(self, template: nodes.Template) -> str:
+        name = str(template.name).strip().lower()
+        if name.startswith("formatnum:"):
+            return name.removeprefix("formatnum:")
+        is_measure = name in ("convert", "cvt")
+        if not (is_measure or name in _SHOWS_FIRST_ARGUMENT or _SHOWS_LAST_ARGUMENT.fullmatch(name)):
+            return _SYMBOLS.get(name, "")
+        shown = (each for each in template.params if str(each.name).strip().isdigit() or each.name.matches("text"))
+        arguments = [self._text(each.value).strip() for each in shown] or [""]
+        if is_measure:  # 5|km, or 5|to|7|km
+            is_range = len(arguments) > 3 and arguments[2][:1].isdigit()
+            return " ".join(arguments[: 4 if is_range else 2])
+        return arguments[0 if name in _SHOWS_FIRST_ARGUMENT or name.startswith("lang-") else -1]
+
+
+def _without_empty_sections(text: str) -> str:
+    """Removes each heading with no text under it, such as that of the references, in any language."""
+    lead, *sections = text.split(_HEADING)
+    kept, level_below = list[str](), 0
+    for section in reversed(sections):
+        level, (_, _, body) = int(section[0]), section.partition("\n")
+        if body.strip() or level < level_below:
+            kept.append(section[1:])
+            level_below = level
+    return lead + "".join(reversed(kept))
