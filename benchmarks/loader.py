@@ -20,7 +20,7 @@ import pyarrow as pa
 from mallam.files import describe
 from mallam.shards import Encoded, Loader, data_order, open_shards, rank_samples, write_shards
 from mallam.shards.mds import encode_index
-from mallam.shards.shard import Shard
+from mallam.shards.reader import Shard
 
 from .harness import ROOT, Bench, Figure, measure, peer_python
 

@@ -18,7 +18,7 @@ from mallam.manifest import Fingerprint
 from mallam.output import Output, Part
 from mallam.shards import Encoded
 from mallam.shards.catalog import HELD_OUT_TEXTS, SHARDS, Vocabulary
-from mallam.shards.folder import commit_folder, commit_source, held_out_part, train_part
+from mallam.shards.writer import commit_folder, commit_source, held_out_part, train_part
 from mallam.stage import Job, Runner, Sink
 
 from .encoding import encoder_for

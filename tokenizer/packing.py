@@ -34,10 +34,21 @@ from mallam.inputs import (
 from mallam.ledger import SourceFolder, committed_sources, readable_sources
 from mallam.manifest import RULES, Fingerprint
 from mallam.rules import wanted_fingerprint, with_rules
-from mallam.shards.catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, addition_name, read_catalog
-from mallam.shards.claims import Claim, refuse_changing, standing_claims
+from mallam.shards.catalog import (
+    HELD_OUT,
+    SHARDS,
+    TRAIN,
+    Catalog,
+    Claim,
+    Counts,
+    SourceSummary,
+    addition_name,
+    read_catalog,
+    read_vocabulary,
+    refuse_changing,
+    standing_claims,
+)
 from mallam.shards.mixing import check_mix
-from mallam.shards.vocabulary import read_vocabulary
 from mallam.stage import Runner
 
 from . import existing
@@ -233,7 +244,7 @@ def _documents(
 
 def _check_outcome(plan: _Plan, runner: Runner) -> None:
     """While the folder is still as it was. A source that is only repaired must have come out the same."""
-    from mallam.shards.folder import training_digest, training_shards
+    from mallam.shards.writer import training_digest, training_shards
 
     plan.refuse_overwriting()  # a run may have started meanwhile
     outputs = runner.outputs

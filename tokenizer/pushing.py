@@ -15,8 +15,7 @@ from mallam.errors import UserError
 from mallam.files import FileEntry, atomic_path, describe, expand_home
 from mallam.manifest import MANIFEST, Format, listed_files
 from mallam.shards import remote
-from mallam.shards.catalog import read_catalog
-from mallam.shards.claims import refuse_changing, standing_claims
+from mallam.shards.catalog import read_catalog, refuse_changing, standing_claims
 from mallam.shards.storage import read_small
 
 _RECORD, _FORMAT = "pushed.json", Format("push", 1)

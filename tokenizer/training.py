@@ -20,8 +20,7 @@ from mallam.ledger import committed_sources, readable_sources
 from mallam.manifest import MANIFEST, Fingerprint
 from mallam.output import Part
 from mallam.rules import has_checkpoints
-from mallam.shards.claims import standing_claims
-from mallam.shards.vocabulary import read_vocabulary
+from mallam.shards.catalog import read_vocabulary, standing_claims
 from mallam.stage import Runner, Sink
 
 from . import existing

@@ -5,39 +5,36 @@ from typing import TYPE_CHECKING
 from ..lazy import exports
 
 if TYPE_CHECKING:
-    from .catalog import Vocabulary, read_catalog
-    from .claims import claim_shards
+    from .catalog import Vocabulary, claim_shards, read_catalog
     from .dataset import ShardDataset
     from .encoder import Encoder
-    from .folder import write_shards
     from .loader import Loader, rank_samples
     from .mixing import data_order
-    from .opening import Shards, open_shards, run_shards
     from .order import DataOrder
-    from .rows import Batch, Rows
-    from .tracing import documents_of, held_out_documents, samples_of
-    from .writer import Encoded
+    from .packing import Batch, Rows
+    from .reader import Shards, open_shards, run_shards
+    from .writer import Encoded, documents_of, held_out_documents, samples_of, write_shards
 
 _MODULES = {
-    "Batch": ".rows",
+    "Batch": ".packing",
     "DataOrder": ".order",
     "Encoded": ".writer",
     "Encoder": ".encoder",
     "Loader": ".loader",
-    "Rows": ".rows",
+    "Rows": ".packing",
     "ShardDataset": ".dataset",
-    "Shards": ".opening",
+    "Shards": ".reader",
     "Vocabulary": ".catalog",
-    "claim_shards": ".claims",
+    "claim_shards": ".catalog",
     "data_order": ".mixing",
-    "documents_of": ".tracing",
-    "held_out_documents": ".tracing",
-    "open_shards": ".opening",
+    "documents_of": ".writer",
+    "held_out_documents": ".writer",
+    "open_shards": ".reader",
     "rank_samples": ".loader",
     "read_catalog": ".catalog",
-    "run_shards": ".opening",
-    "samples_of": ".tracing",
-    "write_shards": ".folder",
+    "run_shards": ".reader",
+    "samples_of": ".writer",
+    "write_shards": ".writer",
 }
 __all__ = [
     "Batch", "DataOrder", "Encoded", "Encoder", "Loader", "Rows", "ShardDataset", "Shards", "Vocabulary",

@@ -9,7 +9,7 @@ import torch
 from ..config.train import MixConfig
 from .loader import OrderedSamples
 from .mixing import data_order
-from .opening import Shards, open_shards
+from .reader import Shards, open_shards
 
 Item = dict[str, torch.Tensor]
 

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ..errors import UserError
-from .vocabulary import read_vocabulary
+from .catalog import read_vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
 Span = tuple[int, int]

@@ -1,4 +1,4 @@
-"""Batches ahead of time: one thread reads, and calls on more only while storage is slow."""
+"""Loads batches ahead of time, with one thread, and with more only while storage is slow."""
 
 import itertools
 import queue
@@ -11,12 +11,9 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from .opening import Shards
 from .order import DataOrder
-from .packing import Ints
-from .rows import Batch, Rows, Sample
-from .shard import Shard
-from .split import Split
+from .packing import Batch, Ints, Rows, Sample
+from .reader import Shard, Shards, Split
 
 # Several batches are read in one round: the order is computed once, and slow reads can overlap.
 # Rounds double up to this size, so that the first batch waits for its own shards alone.
@@ -24,7 +21,7 @@ _ROUND_TOKENS = 1 << 22
 _ROUND_SAMPLES = 1024
 _CLOSING_SECONDS = 2  # a read from a hung volume never ends
 # A cached read takes microseconds, and handing it to a thread would cost more than doing it. Reads are timed in
-# runs that double up to this size. A busy processor delays one now and then, which more threads would not mend.
+# runs that double up to this size. A busy processor delays one now and then, which more threads would not fix.
 _RUN_SAMPLES, _SLOW_RUN_SECONDS, _SLOW_RUNS = 32, 0.0005, 4
 # Waking the consumer costs about as much as reading a batch, so batches that come this quickly go together.
 _HOLD_SECONDS = 0.001

@@ -1,4 +1,4 @@
-"""The bytes of MDS, the shard format of mosaicml-streaming.
+"""Encodes and decodes MDS, the shard format of mosaicml-streaming.
 
 A shard is a uint32 count, count + 1 uint32 offsets, the JSON of its columns, and the records.
 A record is the uint32 sizes of its variable columns, then every column in the order of their names.
@@ -58,7 +58,7 @@ def header_json(entry: Entry) -> bytes:
 
 
 def encode_record(ids: bytes, lengths: bytes, mask: bytes) -> bytes:
-    """One sample, from its padded ids, its uint32 document lengths, and its loss mask or nothing."""
+    """Encodes one sample from its padded ids, its uint32 document lengths, and its loss mask or nothing."""
     count = len(lengths) // 4
     code = 0 if count < 1 << 8 else 1 if count < 1 << 16 else 2
     shape = bytes([1 << 2 | code]) + count.to_bytes(1 << code, "little")
@@ -99,7 +99,7 @@ def moved_under(folder: str, entry: Entry) -> Entry:
 
 
 def column_bytes(record: bytes, entry: Entry, column: int) -> bytes:
-    """One column of anyone's record."""
+    """Reads one column of any MDS record."""
     variable = entry["column_sizes"].count(None)
     given = iter(struct.unpack_from(f"<{variable}I", record))
     sizes = [next(given) if size is None else size for size in entry["column_sizes"]]

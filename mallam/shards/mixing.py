@@ -1,4 +1,4 @@
-"""From the `train.mix` settings to a data order."""
+"""Turns the `train.mix` settings into a data order. Checking them loads no NumPy."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -11,8 +11,8 @@ from ..errors import UserError, nearest_hint
 from .catalog import source_of
 
 if TYPE_CHECKING:
-    from .opening import Shards
     from .order import DataOrder
+    from .reader import Shards
 
 
 def data_order(
@@ -22,7 +22,7 @@ def data_order(
     seed: int = 0,
     global_batch: int = 1,
 ) -> "DataOrder":
-    """`settings` are the `train` section, or its keys `mix` and `shuffle_window`.
+    """Builds the data order. `settings` are the `train` section, or its keys `mix` and `shuffle_window`.
 
     Step s, counted from 1, is taken to read the samples from (s - 1) * global_batch on.
     """
@@ -78,7 +78,7 @@ def _shares_by_size(source: str, sizes: Mapping[str, int]) -> dict[str, Fraction
 
 
 def _check_cache(shards: "Shards", names: Collection[str], window: int | None) -> None:
-    """A cache smaller than what is shuffled together would fetch a whole shard for each sample."""
+    """Warns of a cache smaller than the shuffle window, which would fetch a whole shard for each sample."""
     needed, limit = 0, 0
     for name in names:
         files = shards.sources[name].train.files

@@ -1,12 +1,18 @@
-"""Where a shard's bytes come from: its own file, or a checked copy in the cache."""
+"""Gets a shard's bytes: maps its own file, or a checked copy in the host's cache."""
 
 import bz2
+import contextlib
+import ctypes
+import fcntl
 import gzip
 import hashlib
+import mmap
+import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,16 +23,121 @@ import xxhash
 import zstandard
 
 from ..errors import UserError
-from ..files import digest_of
+from ..files import digest_of, sync
 from . import mds, remote
-from .cache import Cache
-from .mapping import map_file
+
+# Python's own mmap keeps a file open for each map, and a global shuffle visits thousands of shards at once.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Mapping:
+    """Owns the pages: they are unmapped when the last array over them is gone."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # threads may read until exit
+
+
+def map_file(path: Path) -> npt.NDArray[np.uint8]:
+    """Maps the file as a read-only array. Reading one sample does not make the kernel read megabytes ahead."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return np.empty(0, np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    _libc.madvise(address, size, mmap.MADV_RANDOM)
+    return np.asarray(_Mapping(address, size))
+
+
+def request_pages(view: npt.NDArray[np.uint8]) -> None:
+    """Asks for all of a mapped range in one read, where touching it would take a round trip for each page."""
+    start = view.ctypes.data
+    _libc.madvise(start - start % mmap.PAGESIZE, view.size + start % mmap.PAGESIZE, mmap.MADV_WILLNEED)
+
+
+_SUFFIX = ".cached"
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mallam" / "shards"
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path = field(default_factory=default_folder)
+    limit: int = 50 * 10**9
+
+    def open(self, key: str, fill: Callable[[Path], None]) -> npt.NDArray[np.uint8]:
+        """Maps the file with this hexadecimal key. If it is absent, one process has `fill` write it."""
+        path, incoming = self._path(key), self.folder / f"incoming-{key[:1]}"
+        with contextlib.suppress(FileNotFoundError):
+            return map_file(path)
+        with self._locked(incoming.name):
+            with contextlib.suppress(FileNotFoundError):
+                return map_file(path)
+            shutil.rmtree(incoming, ignore_errors=True)  # what a killed process left
+            incoming.mkdir()
+            fill(incoming / key)
+            sync(incoming / key)
+            data = map_file(incoming / key)
+            with self._locked("room"):
+                self._make_room(len(data))
+                (incoming / key).replace(path)
+            shutil.rmtree(incoming)
+        return data
+
+    def touch(self, key: str) -> None:
+        """Marks the file as used just now."""
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+
+    def holds(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def discard(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / (key + _SUFFIX)
+
+    def _make_room(self, size: int) -> None:
+        files = []
+        for path in self.folder.glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):
+                files.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+        excess = size + sum(size for _, size, _ in files) - self.limit
+        for _, freed, path in sorted(files):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= freed
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"{name}.lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
 
 _OPENERS: dict[str, Callable[..., Any]] = {"zstd": zstandard.open, "gz": gzip.open, "bz2": bz2.open}
 
 
 def read_small(location: str) -> bytes | None:
-    """A whole file from a path or a URL; None if there is none."""
+    """Reads a whole file from a path or a URL. None if there is none."""
     try:
         if not remote.is_remote(location):
             return Path(location).read_bytes()

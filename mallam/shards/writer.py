@@ -1,20 +1,39 @@
-"""Packing encoded documents into shard files, with the side table that leads back to the documents."""
+"""Writes shards with the side tables that lead back to their documents, commits them, and reads those tables."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
 from ..config.data import PackConfig
+from ..errors import UserError
+from ..files import atomic_file, describe, read_json
+from ..lease import Lease
+from ..manifest import MANIFEST, Fingerprint, Manifest, read_manifest
+from ..output import Output, Part
 from . import mds
-from .catalog import Counts, Vocabulary
+from .catalog import (
+    HELD_OUT,
+    HELD_OUT_TEXTS,
+    SHARDS,
+    TRAIN,
+    Catalog,
+    Counts,
+    SourceSummary,
+    Vocabulary,
+    refuse_changing,
+)
 from .packing import METHODS, Ints, Pieces
+from .reader import Shard, Shards, Split
+from .storage import read_small
 
 SIDE_TABLE_SUFFIX = ".documents.parquet"
 
@@ -36,7 +55,7 @@ class Encoded:
         masks: Sequence[Sequence[int]] | None = None,
         text_bytes: int = 0,
     ) -> Self:
-        """From lists of ids. The documents are named by their positions."""
+        """Builds it from lists of ids. The documents are named by their positions."""
         lengths = [len(document) for document in documents]
         if masks is not None and [len(mask) for mask in masks] != lengths:
             raise ValueError("Each loss mask must be as long as its document.")
@@ -46,7 +65,7 @@ class Encoded:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Of parts that have no loss mask."""
+        """Joins parts that have no loss mask."""
         tokens, lengths = np.concatenate([p.tokens for p in parts]), np.concatenate([p.lengths for p in parts])
         return cls(tokens, lengths, pa.concat_arrays([p.ids for p in parts]), sum(p.text_bytes for p in parts))
 
@@ -97,7 +116,7 @@ def _records(documents: Encoded, pieces: Pieces, padding: npt.NDArray[Any]) -> I
 
 
 def _fitting(records: Iterator[bytes], room: int) -> Iterator[list[bytes]]:
-    """Groups that each fill a shard. One record is never too many."""
+    """Groups records into shards. A record larger than a shard gets one to itself."""
     group: list[bytes] = []
     used = 0
     for record in records:
@@ -120,3 +139,152 @@ def _write_side_table(path: Path, documents: Encoded, pieces: Pieces) -> None:
     }
     table = pa.table(columns).combine_chunks()
     pq.write_table(table, path, compression="zstd", use_dictionary=False, write_statistics=False)
+
+
+Documents = Encoded | Sequence[Sequence[int]]
+
+
+def train_part(scratch: Path, number: int, documents: Encoded, vocabulary: Vocabulary, pack: PackConfig) -> Part:
+    written = write_window(scratch / TRAIN, number, documents, vocabulary, pack)
+    details = {"number": number, TRAIN: written.entries, "counts": asdict(written.counts)}
+    return Part.of(scratch, [f"{TRAIN}/{name}" for name in written.files], details)
+
+
+def held_out_part(
+    scratch: Path,
+    languages: Mapping[str, Encoded],
+    vocabulary: Vocabulary,
+    pack: PackConfig,
+    more: Iterable[str] = (),
+) -> Part:
+    """Packs each language apart, so that its loss can be measured. `more` names files that go with them."""
+    entries, files, counts = [], list(more), {}
+    for number, (language, documents) in enumerate(languages.items()):
+        written = write_window(scratch / HELD_OUT, number, documents, vocabulary, pack)
+        entries += written.entries
+        files += [f"{HELD_OUT}/{name}" for name in written.files]
+        counts[language] = asdict(written.counts)
+    return Part.of(scratch, files, {HELD_OUT: entries, "languages": counts})
+
+
+def _windows(output: Output) -> list[Mapping[str, Any]]:
+    parts = (part.details for part in output.parts.values())
+    return sorted((part for part in parts if TRAIN in part), key=lambda part: part["number"])
+
+
+def training_shards(output: Output) -> list[mds.Entry]:
+    return [entry for window in _windows(output) for entry in window[TRAIN]]
+
+
+def training_digest(output: Output) -> str:
+    """The digest that the source will have once it is committed."""
+    return xxhash.xxh3_128_hexdigest(mds.encode_index(training_shards(output)))
+
+
+def commit_source(output: Output, details: Mapping[str, Any] | None = None) -> None:
+    parts = [part.details for part in output.parts.values()]
+    held_out: Mapping[str, Any] = next((part for part in parts if HELD_OUT in part), {HELD_OUT: [], "languages": {}})
+    splits = {TRAIN: training_shards(output), HELD_OUT: held_out[HELD_OUT]}
+    for split, entries in splits.items():
+        (output.scratch / split).mkdir(exist_ok=True)
+        (output.scratch / split / mds.INDEX).write_bytes(mds.encode_index(entries))
+    output.add("indexes", Part.of(output.scratch, [f"{split}/{mds.INDEX}" for split in splits]))
+    train = sum((Counts(**window["counts"]) for window in _windows(output)), Counts())
+    output.commit({"train": asdict(train), "held_out": held_out["languages"], **(details or {})})
+
+
+def commit_folder(lease: Lease, names: Iterable[str], context: int, vocabulary: Vocabulary) -> Catalog:
+    """Commits these sources as the leased folder, with one index that lists all their training shards."""
+    folder, entries, sources = lease.folder, [], {}
+    for name in names:
+        manifest = read_manifest(folder / name, SHARDS)
+        assert manifest is not None
+        sources[name] = SourceSummary.of(manifest)
+        index = read_json(folder / name / TRAIN / mds.INDEX)
+        entries += [mds.moved_under(f"{name}/{TRAIN}", entry) for entry in index["shards"]]
+    lease.check()
+    with atomic_file(folder / mds.INDEX) as file:
+        file.write(mds.encode_index(entries))
+    files = {name: describe(folder / name) for name in (mds.INDEX, *(f"{name}/{MANIFEST}" for name in sources))}
+    catalog = Catalog(context, vocabulary, sources)
+    Manifest(SHARDS, Fingerprint(), files, asdict(catalog)).write(folder)
+    return catalog
+
+
+def write_shards(
+    folder: Path | str,
+    sources: Mapping[str, Documents],
+    *,
+    vocabulary: Vocabulary | int,
+    held_out: Mapping[str, Mapping[str, Documents]] | None = None,
+    **settings: Any,
+) -> Catalog:
+    """Writes a whole shards folder from documents that are already ids, begin and end tokens included.
+
+    `held_out` is by source and then language. `settings` are keys of the `pack` section, such as `context`.
+    """
+    pack = PackConfig(**settings)
+    vocabulary = Vocabulary(vocabulary) if isinstance(vocabulary, int) else vocabulary
+    with Lease(Path(folder)) as lease:
+        outputs = {name: Output(lease.folder / name, SHARDS, Fingerprint(), lease) for name in sources}
+        for name, output in outputs.items():
+            output.parts.clear()  # nothing says that an interrupted call had the same documents
+            output.add(TRAIN, train_part(output.scratch, 0, _encoded(sources[name]), vocabulary, pack))
+            languages = {language: _encoded(d) for language, d in (held_out or {}).get(name, {}).items()}
+            output.add(HELD_OUT, held_out_part(output.scratch, languages, vocabulary, pack))
+        refuse_changing(lease.folder, {name: training_digest(output) for name, output in outputs.items()})
+        for output in outputs.values():
+            commit_source(output)
+        return commit_folder(lease, sources, pack.context, vocabulary)
+
+
+def _encoded(documents: Documents) -> Encoded:
+    return documents if isinstance(documents, Encoded) else Encoded.of(documents)
+
+
+class Piece(NamedTuple):
+    """`tokens` tokens of document `id`, from its token `offset` on, lie in sample `sample` of a split."""
+
+    sample: int
+    id: str
+    offset: int
+    tokens: int
+
+
+def documents_of(split: Split, sample: int) -> list[Piece]:
+    """Lists the documents of one sample, in order."""
+    split.place([sample])
+    place, first = [window for window in _side_tables(split) if window[1] <= sample][-1]
+    return _pieces(place, first, pc.field("sample") == sample - first)
+
+
+def samples_of(split: Split, document_id: str) -> list[Piece]:
+    """Lists where a document's tokens lie. The list is empty if it is not in this split."""
+    found = (_pieces(place, first, pc.field("id") == document_id) for place, first in _side_tables(split))
+    return sorted((piece for pieces in found for piece in pieces), key=lambda piece: piece.offset)
+
+
+def held_out_documents(shards: Shards, source: str) -> pa.Table:
+    """Reads the `id`, `lang` and `text` of a source's held-out documents; no rows if it has none."""
+    content = read_small(f"{shards.location}/{source}/{HELD_OUT_TEXTS}")
+    if content is None:
+        return pa.schema([(name, pa.string()) for name in ("id", "lang", "text")]).empty_table()
+    return pq.ParquetFile(pa.BufferReader(content)).read()
+
+
+def _side_tables(split: Split) -> Iterator[tuple[str, int]]:
+    """Each side table, with the number of its first sample."""
+    if split.files and split.reader is not Shard:
+        raise UserError(f"{split.files[0].folder} was not written by mallam, so it does not name its documents.")
+    first, last_stem = 0, None
+    for file, size in zip(split.files, split.shard_sizes, strict=True):
+        if (stem := file.place.rpartition("-")[0]) != last_stem:
+            yield stem + SIDE_TABLE_SUFFIX, first
+        first, last_stem = first + size, stem
+
+
+def _pieces(place: str, first: int, condition: pc.Expression) -> list[Piece]:
+    if (content := read_small(place)) is None:
+        raise UserError(f"{place} is missing. `mallam pack` makes it again.")
+    rows = pq.ParquetFile(pa.BufferReader(content)).read().filter(condition).to_pylist()
+    return [Piece(**row | {"sample": first + row["sample"]}) for row in rows]

@@ -27,7 +27,7 @@ from mallam.redaction import Redactor
 from mallam.shards import Encoded, Encoder
 from mallam.shards.catalog import SHARDS
 from mallam.shards.encoder import CHAT_TEMPLATE, ChatRefused, map_strings
-from mallam.shards.folder import commit_folder, commit_source, held_out_part, train_part
+from mallam.shards.writer import commit_folder, commit_source, held_out_part, train_part
 
 from ..release.models import CHATS, tokenizer_files
 

@@ -22,7 +22,7 @@ from mallam.options import ConfigOption, SetOption, run_config
 from mallam.readers import find_files
 from mallam.retry import wait_until
 from mallam.shards import read_catalog
-from mallam.shards.vocabulary import read_vocabulary
+from mallam.shards.catalog import read_vocabulary
 
 from .. import stage as training
 from ..checkpoints import list_checkpoints

@@ -34,7 +34,7 @@ _FOR_CPU_RANKS = (
     "transformers.integrations.deepspeed",
     "mallam.pretrain.loop",
     "mallam.pretrain.engine.core",
-    "mallam.shards.opening",
+    "mallam.shards.reader",
 )
 
 

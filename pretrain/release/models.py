@@ -11,7 +11,7 @@ from mallam.files import describe, digest_of, expand_home
 from mallam.hub_names import existing_folder_or_hub_name
 from mallam.manifest import Format, Manifest, read_manifest
 from mallam.shards import read_catalog
-from mallam.shards.vocabulary import read_vocabulary
+from mallam.shards.catalog import read_vocabulary
 
 from ..checkpoints import Checkpoint, Damaged, list_checkpoints, read_lineage
 

@@ -5,7 +5,7 @@ import pytest
 
 from mallam.errors import UserError
 from mallam.shards import data_order, open_shards, write_shards
-from mallam.shards.cache import Cache
+from mallam.shards.storage import Cache
 
 from .helpers import numbered_documents
 

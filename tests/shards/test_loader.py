@@ -9,8 +9,8 @@ import pytest
 
 from mallam.errors import UserError
 from mallam.shards import Loader, ShardDataset, data_order, open_shards, rank_samples, write_shards
-from mallam.shards import split as split_module
-from mallam.shards.shard import Shard
+from mallam.shards import reader as reader_module
+from mallam.shards.reader import Shard
 from tests.conftest import wait_until
 
 from .helpers import flip, numbered_documents
@@ -125,7 +125,7 @@ def test_a_damaged_sample_stops_its_own_batch_and_no_earlier_one(tmp_path):
 
 def test_thousands_of_shards_hold_no_file_handles_and_a_bounded_number_of_maps(tmp_path, monkeypatch):
     monkeypatch.setattr("mallam.output.sync", lambda path: None)
-    monkeypatch.setattr(split_module, "MAX_MAPS", 1500)
+    monkeypatch.setattr(reader_module, "MAX_MAPS", 1500)
     write_shards(tmp_path, {"a": numbered_documents(2000)}, vocabulary=3000, context=8, shard_size=1)
     split, handles = open_shards(tmp_path).sources["a"].train, psutil.Process().num_fds()
     assert split.rows(range(2000)).input_ids[:, 1].tolist() == list(range(10, 2010))
