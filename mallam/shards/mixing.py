@@ -78,7 +78,7 @@ def _shares_by_size(source: str, sizes: Mapping[str, int]) -> dict[str, Fraction
 
 
 def _check_cache(shards: "Shards", names: Collection[str], window: int | None) -> None:
-    """Warns of a cache smaller than the shuffle window, which would fetch a whole shard for each sample."""
+    """Refuses a cache smaller than the shuffle window, which would fetch a whole shard for each sample."""
     needed, limit = 0, 0
     for name in names:
         files = shards.sources[name].train.files

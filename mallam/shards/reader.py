@@ -18,13 +18,9 @@ from ..errors import UserError
 from ..files import digest_of
 from ..manifest import MANIFEST
 from . import mds, remote
-from .cache import Cache, default_folder
-from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, source_of
-from .mapping import request_pages
-from .packing import Ints
-from .rows import Batch, Rows, Sample
-from .storage import ShardFile, read_small
-from .vocabulary import read_vocabulary
+from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, read_vocabulary, source_of
+from .packing import Batch, Ints, Rows, Sample
+from .storage import Cache, ShardFile, default_folder, read_small, request_pages
 
 if TYPE_CHECKING:
     from ..config import RunConfig
