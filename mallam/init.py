@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 import shlex
-import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from .files import expand_home, write_text
 from .inputs import is_address, name_sources, unused_name
 from .readers import BadRow, InputFile, ReadOptions, find_files, mostly_code, source_name
 from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, format_of, open_text
-from .sizing import Machine, first_run
+from .sizing import first_run, this_machine
 from .url_keys import UrlKeys
 
 _COMPRESSION_RATIO = 3
@@ -59,7 +58,7 @@ def init(
         sources[name] = entry if len(entry) > 1 else next(iter(entry.values()))
         if settings := [f"{key}: {value}" for key, value in list(entry.items())[1:]]:
             say(f"{name}: found {', '.join(settings)}")
-    size, machine = sum(each.text_bytes for each in found), _this_machine()
+    size, machine = sum(each.text_bytes for each in found), this_machine()
     hardware = f"{len(machine.gpu_memory)} GPUs" if machine.gpu_memory else f"{machine.cores} CPU cores"
     summary = f"about {human_bytes(size)} of text on {hardware}"
     sections = yaml_files.dump({"run_dir": ".", "sources": sources, **first_run(size, machine)})
@@ -208,14 +207,3 @@ def _strings(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]
     elif isinstance(value, list | dict) and depth < 6:
         for key, inner in value.items() if isinstance(value, dict) else (("", item) for item in value):
             yield from _strings(inner, ".".join(filter(None, [path, key])), depth + 1)
-
-
-def _this_machine() -> Machine:
-    from .executor import usable_cores
-
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    try:
-        mebibytes = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
-        return Machine(usable_cores(), tuple(int(size) << 20 for size in mebibytes))
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return Machine(usable_cores())

@@ -1,12 +1,15 @@
-"""A first model for some text on some machine. Pure, so `mallam init` only gathers the facts."""
+"""Sizes the first run that `mallam init` writes, for the amount of text and for this machine."""
 
+import contextlib
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 _BYTES_A_TOKEN = 4
 _MOST_EPOCHS = 4
-# Three to six minutes of training for the CPU model, by whether the cores have bf16.
-_TOKENS_A_CORE = 1_000_000
+# What a core trains of the CPU model in about five minutes.
+_TOKENS_A_CORE = {"bf16": 1_000_000, "fp32": 400_000}
 # Preset, parameters, and the bytes of GPU memory that training it needs in all.
 _GPU_MODELS = (("mallam-1.1b", 1.1e9, 40e9), ("mallam-350m", 350e6, 16e9), ("mallam-125m", 125e6, 6e9))
 _TOKENS_A_PARAMETER = 20
@@ -17,10 +20,29 @@ class Machine:
     cores: int
     gpu_memory: tuple[int, ...] = ()
     """The bytes of each GPU."""
+    has_bf16: bool = False
+    """Whether the cores compute in bf16, which is more than twice as fast."""
+
+
+def this_machine() -> Machine:
+    """Describes this machine without loading torch."""
+    from .executor import usable_cores
+
+    gpus: tuple[int, ...] = ()
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
+        mebibytes = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
+        gpus = tuple(int(size) << 20 for size in mebibytes)
+    return Machine(usable_cores(), gpus, cpu_has_bf16())
+
+
+def cpu_has_bf16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text().split()
 
 
 def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
-    """The tokenizer, pack, model, train and checkpoint sections."""
+    """Returns the tokenizer, pack, model, train and checkpoint sections."""
     available = _MOST_EPOCHS * text_bytes // _BYTES_A_TOKEN
     if machine.gpu_memory:
         fitting = (
@@ -33,7 +55,8 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         vocabulary, context, batch = (8192, 1024, 32) if model == "small" else (32_000, 2048, 256)
     else:
         workers = min(max(machine.cores // 2, 2), 8)
-        model, wanted = "small", _TOKENS_A_CORE * machine.cores
+        busy_cores = min(machine.cores, 2 * workers)  # more threads do not speed up so narrow a model
+        model, wanted = "small", _TOKENS_A_CORE["bf16" if machine.has_bf16 else "fp32"] * busy_cores
         vocabulary, context, batch = 4096, 256, 8 * workers
     steps = max(int(float(f"{min(wanted, available) / (context * batch):.2g}")), 50)
     return {

@@ -13,6 +13,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from mallam.sizing import cpu_has_bf16
+
 from ..group import join_process_group
 from .estimates import Device, peak_flops
 from .zero import start_deepspeed
@@ -95,5 +97,4 @@ def _cpu(workers: int) -> Device:
     for limit in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             memory = min(memory, int(Path(limit).read_text()))
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    return Device("the CPU", memory // workers, is_gpu=False, has_bf16=has_bf16)
+    return Device("the CPU", memory // workers, is_gpu=False, has_bf16=cpu_has_bf16())

@@ -11,7 +11,7 @@ from mallam import pipeline
 from mallam.ledger import DOCUMENTS, committed_sources
 from mallam.manifest import Fingerprint, Manifest
 from mallam.rules import wanted_fingerprint
-from mallam.sizing import Machine, first_run
+from mallam.sizing import Machine, first_run, this_machine
 from tests.conftest import MALLAM
 from tests.small_run import write_run
 
@@ -174,6 +174,14 @@ def test_init_makes_a_source_of_each_table_and_of_each_other_folder(tmp_path, cl
     assert profiles == {"blog": "prose", "news": "prose", "news_2": "code"} and config.run_dir == tmp_path / "run"
     assert "exists already" in cli("init", tmp_path / "run", "--data", tmp_path / "news", status=2).stderr
     assert "does not exist" in cli("init", tmp_path / "other", "--data", tmp_path / "none", status=2).stderr
+
+
+def test_cores_without_bf16_get_less_than_half_the_tokens_and_the_machine_is_read_as_torch_reads_it():
+    import torch
+
+    slow, fast = (first_run(50_000_000, Machine(2, has_bf16=bf16))["train"]["steps"] for bf16 in (False, True))
+    assert 100 < slow < fast / 2
+    assert this_machine().has_bf16 == torch.cpu._is_avx512_bf16_supported()
 
 
 @pytest.mark.parametrize(
