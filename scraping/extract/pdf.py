@@ -1,88 +1,64 @@
-"""The text of a PDF, with its lines joined into paragraphs."""
+"""Turns a PDF into paragraphs, or says why its text cannot be trusted."""
 
+import json
 import re
-import threading
-from collections import Counter
-from contextlib import closing
+import signal
+import subprocess
+import sys
+import unicodedata
+from pathlib import Path
 
 from ..pages import Skip
 
-MAX_PDF_PAGES = 5000
-
-_MIN_CHARACTERS_A_PAGE = 20
-_EDGE = 4  # lines at the top and foot of a page where running heads are looked for
-_SENTENCE_END = re.compile(r"[.!?:。！？؟۔][\"'”’)\]」]*\d{0,3}$")
-_ITEM = re.compile(r"[•▪●◦\uf0b7]|(?:\(?[a-z]\)|\(?[ivx]+\)|\d{1,2}[.)]|\[\d+\])\s")
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
-_UNREADABLE = re.compile("[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
-_HYPHEN_AT_LINE_END = re.compile("(\\w+)[\x02\ufffe](?:\r?\n)?(\\w+)")  # how PDFium marks one
-_PDFIUM = threading.Lock()  # the library is not thread-safe
+_READER = [sys.executable, "-P", str(Path(__file__).with_name("pdf_lines.py"))]
+_SENTENCE_END = re.compile(r"[.!?:。！？؟۔][\"'”’)\]」]*[\d⁰¹²³⁴-⁹]{0,3}$")
+_ITEM = re.compile(r"[•▪●◦]|(?:\(?[a-z]\)|\(?[ivx]+\)|\d{1,2}[.)]|\[\d+\])\s")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
+_PRESENTATION_FORMS = re.compile(
+    "[\u2f00-\u2fdf\ufb00-\ufdf9\ufe70-\ufefc]+"
+)  # Kangxi radicals, ligatures, Arabic shapes
+_CUT_WORD = re.compile(r"(?<![\w-])([\w-]*\w)-\n(\w+)")
+_COMPOUND_STARTS = frozenset(["al", "anti", "e", "half", "non", "pasca", "self", "well"])
+_MOST_DAMAGED_WORDS = 0.01
 
 
 def pdf_text(data: bytes) -> str:
-    pages, pictured = _read(data)
-    with_text = sum(len("".join(page.split())) >= _MIN_CHARACTERS_A_PAGE for page in pages)
-    if pictured and with_text < pictured / 4:
-        raise Skip("scanned_pdf", f"{pictured} of {len(pages)} pages are pictures without text")
-    whole = _mend_hyphens("\f".join(pages))
-    if len(_UNREADABLE.findall(whole)) > len(whole) / 5:
+    text = "\n".join(_read_lines(data))
+    _require_sound(text)
+    text = _PRESENTATION_FORMS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text.replace("\ufffd", ""))
+    lines = [line.strip() for line in text.replace("\xad\n", "-\n").replace("\xad", "").split("\n") if line.strip()]
+    return _join_cut_words(join_lines(lines))
+
+
+def _read_lines(data: bytes) -> list[str]:
+    # In a session of its own, so that Ctrl-C is not taken for the file's fault.
+    reader = subprocess.run(_READER, input=data, capture_output=True, start_new_session=True, check=False)
+    if reader.returncode:
+        cause = signal.strsignal(-reader.returncode) if reader.returncode < 0 else reader.stderr.decode()[-200:].strip()
+        raise Skip("unreadable_pdf", f"the parser crashed on it, or ran out of time or memory ({cause})")
+    result = json.loads(reader.stdout)
+    if "reason" in result:
+        raise Skip(result["reason"], result["detail"])
+    return list(result["lines"])
+
+
+def _require_sound(text: str) -> None:
+    words = text.split()
+    most = _MOST_DAMAGED_WORDS * max(len(words), len(text) / 8)
+    # A lone unknown glyph is a bullet or a symbol, but one after a letter is a hole in a word.
+    holes = sum(unicodedata.category(found[0])[0] in "LM" for found in re.finditer("[^\ufffd](?=\ufffd)", text))
+    if holes > most or text.count("\ufffd") > len(text) / 5:
         raise Skip("unreadable_pdf", "its fonts do not say which letters they draw")
-    lines = [_lines(page) for page in _UNREADABLE.sub("", whole).split("\f")]
-    return join_lines([line for page in without_running_heads(lines) for line in page])
-
-
-def _read(data: bytes) -> tuple[list[str], int]:
-    """The text of each page, and how many pages are a picture and no text."""
-    import pypdfium2
-
-    texts, pictured = [], 0
-    try:
-        with _PDFIUM, closing(pypdfium2.PdfDocument(data)) as document:
-            if len(document) > MAX_PDF_PAGES:
-                raise Skip("too_large", f"{len(document):,} pages; the limit is {MAX_PDF_PAGES:,}")
-            for page in document:
-                texts.append(page.get_textpage().get_text_range())
-                if len("".join(texts[-1].split())) < _MIN_CHARACTERS_A_PAGE:
-                    pictured += any(True for _ in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
-                page.close()
-    except pypdfium2.PdfiumError as error:
-        raise Skip("unreadable_pdf", str(error)) from error
-    return texts, pictured
-
-
-def _lines(page: str) -> list[str]:
-    return [" ".join(line.split()) for line in page.splitlines() if line.strip()]
-
-
-def _mend_hyphens(text: str) -> str:
-    """Join a word cut at a line's end, but keep the hyphen of `kanak-kanak` and of words seen with one."""
-    hyphenated = set(re.findall(r"\b\w+-\w+", text.lower()))
-
-    def mend(cut: re.Match[str]) -> str:
-        left, right = cut[1], cut[2]
-        doubled = len(right) > 2 and (left.lower().endswith(right[1:4]) or right[1:4] in left.lower()[1:])
-        keep = doubled or not right[0].islower() or f"{left}-{right}".lower() in hyphenated
-        return f"{left}-{right}" if keep else left + right
-
-    return re.sub("[\x02\ufffe]", "-", re.sub("\\b" + _HYPHEN_AT_LINE_END.pattern, mend, text))
-
-
-def without_running_heads(pages: list[list[str]]) -> list[list[str]]:
-    """Remove page numbers, and the lines that recur at the edge of many pages."""
-
-    def shape(line: str) -> str:
-        return re.sub(r"\d+", "0", line.replace(" ", ""))
-
-    seen = Counter(form for page in pages for form in {shape(line) for line in page[:_EDGE] + page[-_EDGE:]})
-    running = {form for form, count in seen.items() if count >= max(3, len(pages) * 0.4)} | {"0"}
-    return [
-        [line for row, line in enumerate(page) if _EDGE <= row < len(page) - _EDGE or shape(line) not in running]
-        for page in pages
-    ]
+    # No word starts with a vowel sign, but in Tamil and its kin some are drawn before their consonant.
+    if sum(unicodedata.category(word[0]) == "Mc" for word in words) > most:
+        raise Skip("garbled", "it stores letters in the order in which they are drawn, not read")
 
 
 def join_lines(lines: list[str]) -> str:
-    """A paragraph ends at a line that stops short of its neighbours' width, or before a list item."""
+    """A paragraph ends at a line that stops short of its neighbours' width, or before a list item.
+
+    A line that ends in a hyphen keeps its line break.
+    """
     pieces = []
     for row, line in enumerate(lines[:-1]):
         nearby = sorted(len(other) for other in lines[max(0, row - 6) : row + 7])
@@ -91,11 +67,37 @@ def join_lines(lines: list[str]) -> str:
 
 
 def _separator(line: str, following: str, width: int) -> str:
+    if re.search(r"\w-$", line):
+        return "\n" if following[0].isalnum() else ""
     ended = bool(_SENTENCE_END.search(line))
     if ended and (len(line) < 0.85 * width or _ITEM.match(following)):
         return "\n\n"
     if not ended and len(line) < 0.6 * width and not following[0].islower():
         return "\n\n"
-    if _UNSPACED.match(line[-1]) and _UNSPACED.match(following[0]):
-        return ""
-    return "" if re.search(r"\w-$", line) else " "
+    return "" if _UNSPACED.match(line[-1]) and _UNSPACED.match(following[0]) else " "
+
+
+def _join_cut_words(text: str) -> str:
+    """Join each word that a line's end cut, and keep its hyphen if that belongs to the word."""
+    words = set(re.findall(r"\w+(?:-\w+)*", _CUT_WORD.sub(" ", text).lower()))
+    verdicts = {cut.groups(): _has_own_hyphen(cut[1], cut[2], words) for cut in _CUT_WORD.finditer(text)}
+    # Word processors do not hyphenate by default, and then every hyphen is the word's own.
+    known = [verdict for verdict in verdicts.values() if verdict is not None]
+    usually = len(known) >= 3 and sum(known) > 0.9 * len(known)
+
+    def join(cut: re.Match[str]) -> str:
+        verdict = verdicts[cut.groups()]
+        return f"{cut[1]}-{cut[2]}" if (usually if verdict is None else verdict) else cut[1] + cut[2]
+
+    return re.sub(r"(?<=\w-)\n(?=\w)", "", _CUT_WORD.sub(join, text))
+
+
+def _has_own_hyphen(left: str, right: str, words: set[str]) -> bool | None:
+    """Judge by the document's other words, then by the word's shape; None if neither tells."""
+    is_name_or_number = not (left[-1] + right[0]).isalpha() or (right[0].isupper() and not (left + right).isupper())
+    left, right = left.lower(), right.lower()
+    if f"{left}-{right}" in words or left + right in words:
+        return f"{left}-{right}" in words
+    is_doubled = len(right) > 2 and right[1:4] in left[1:]  # kanak-kanak, berlari-lari, sayur-mayur
+    are_words = min(len(left), len(right)) > 2 and {left, right} <= words
+    return is_name_or_number or is_doubled or are_words or left in _COMPOUND_STARTS or None
