@@ -20,12 +20,20 @@ INTRODUCTION = """<!-- Written by `make docs` from mallam/config/. -->
 
 Settings come from the defaults below, then from the run file, then from each `--set dotted.key=value`. `extends:
 other.yaml` (or a list of files) starts from other run files: mappings merge key by key, and anything else is
-replaced. A relative path is relative to the file in which it stands, and in `--set` to the working folder. An unknown
+replaced. A relative path is relative to the file that holds it, and in `--set` to the working folder. An unknown
 or repeated key is an error. The result is saved as `config.resolved.yaml` in the run folder. Secrets come from the
 environment and are never saved.
 
 Numbers may be written `1e-4` or `32_000`, a size `500MB` or `2GiB`, and a count `20M` or `90B`.
 """
+MAIN_KEYS = """
+run_dir sources sources.NAME.path sources.NAME.url sources.NAME.text_field sources.NAME.profile sources.NAME.languages
+sources.NAME.license crawl.contact clean.redact clean.quality.sample dedup.threshold tokenizer.vocab_size tokenizer.use
+pack.context model.preset model.init_from train.steps train.global_batch train.workers train.lr train.mix
+train.price_per_gpu_hour train.max_cost checkpoint.every_minutes data_dir wandb.mode eval.tasks finetune.data
+export.license
+"""
+_HEADER = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
 _WORDS = {int: "integer", float: "number", str: "text", bool: "true/false", Path: "path", Any: "any"}
 _PARSED = {"parse_size": "size", "parse_count": "count"}
 
@@ -75,6 +83,20 @@ def _default(field: FieldInfo) -> str:
     return f"`{text}`" if len(text) < 70 else "built in"
 
 
+def _row(key: str, field: FieldInfo, meaning: str) -> str:
+    cells = [f"`{key}`", _type_in_words(field.annotation, field.metadata), _default(field), meaning]
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _main_row(key: str) -> str:
+    model: Any = RunConfig
+    *outer, name = key.replace(".NAME", "").split(".")
+    for section in outer:
+        model = next(_sections_in(model.model_fields[section].annotation))
+    field = model.model_fields[name]
+    return _row(key, field, field_docs(model).get(name) or " ".join(field.annotation.__doc__.split()))
+
+
 def _tables(model: type[BaseModel], key: str, summary: str, shown: set[type]) -> Iterator[str]:
     """A section's own keys, then those of the sections in it. Keys that a listed class gives are not repeated."""
     listed = [base for base in model.__mro__[1:] if base in shown]
@@ -89,17 +111,17 @@ def _tables(model: type[BaseModel], key: str, summary: str, shown: set[type]) ->
         suffix = "" if nested else ".NAME" if typing.get_origin(field.annotation) is dict else "[]"
         inner += [(section, path + suffix, docs.get(name, "") if nested else "") for section in sections]
         if not nested:
-            cells = [f"`{field.alias or name}`", _type_in_words(field.annotation, field.metadata), _default(field)]
-            rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in [*cells, docs[name]]) + " |")
+            rows.append(_row(field.alias or name, field, docs[name]))
     summary = summary or " ".join((model.__doc__ or "").split())
     heading = f"{'###' if '.' in key else '##'} {f'`{key}`' if key else 'Top level'}"
-    yield "\n".join([heading, "", summary, "", "| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows, ""])
+    yield "\n".join([heading, "", summary, "", *_HEADER, *rows, ""])
     for section, path, text in inner:
         yield from _tables(section, path, text, shown)
 
 
 def reference() -> str:
-    return "\n".join([INTRODUCTION, *_tables(RunConfig, "", "", set())])
+    main = ["## The keys that matter most", "", "Most runs set no others.", "", *_HEADER]
+    return "\n".join([INTRODUCTION, *main, *map(_main_row, MAIN_KEYS.split()), "", *_tables(RunConfig, "", "", set())])
 
 
 if __name__ == "__main__":

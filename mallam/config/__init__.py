@@ -1,4 +1,4 @@
-"""The run file: its schema, a file a section, and its loader."""
+"""The run file: its sections, and its loader."""
 
 from .load import load_config
 from .run import RunConfig

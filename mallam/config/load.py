@@ -1,4 +1,4 @@
-"""Typed defaults, then YAML with `extends:`, then --set."""
+"""Loads a run file: typed defaults, then YAML with `extends:`, then --set."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
 
 
 def user_values(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """What the user set, merged but not yet checked."""
+    """Returns what the user set, merged but not yet checked."""
     values = with_overrides(_with_ancestors(path, ()), overrides)
     values.setdefault("run_dir", path.resolve().parent / "runs" / path.stem)
     return values
@@ -46,7 +46,7 @@ def save_config(config: RunConfig) -> None:
 
 
 def validated(model: type[Model], values: Mapping[str, Any], origin: str = "") -> Model:
-    """The values as a config section, or a UserError that names the key and where it was written."""
+    """Turns values into a config section, or raises a UserError that names the key and where it was written."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -69,7 +69,7 @@ def _with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]
 
 
 def _spelt_out(values: dict[str, Any]) -> dict[str, Any]:
-    """Short forms as mappings, so that a later file or --set adds to them instead of replacing them."""
+    """Expands short forms into mappings, so that a later file or --set adds to them instead of replacing them."""
     for section, key in _SHORTHANDS.items():
         if isinstance(values.get(section), str):
             values[section] = {key: values[section]}
@@ -105,7 +105,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _locate(values: Any, problem: Mapping[str, Any]) -> list[Any]:
-    """The user's own keys on the way to a problem, without the names that pydantic gives union members."""
+    """Lists the user's own keys on the way to a problem, without the names that pydantic gives union members."""
     cause = problem.get("ctx", {}).get("error")
     steps = [*problem["loc"], *([cause.key] if isinstance(cause, UnknownKey) else [])]
     keys: list[Any] = []

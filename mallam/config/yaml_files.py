@@ -1,4 +1,4 @@
-"""YAML as people write it: 1e-4 is a number, `no` is a word, and a repeated key is an error."""
+"""Reads and writes YAML as people write it: 1e-4 is a number, `no` is a word, and a repeated key is an error."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,9 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
+    """On libyaml, which unlike PyYAML's own parser accepts a tab between a key and its value."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + tag, re.compile(f"^(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
     }
@@ -56,20 +58,13 @@ _Loader.add_constructor(_TAG + "map", _Loader.mapping)
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
-def _without_tabs(text: str) -> str:
-    """YAML forbids tabs outside strings. They have one meaning unless the indentation mixes them with spaces."""
-    if not re.search(r"^ +[^\s#]", text, flags=re.M):
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.M)
-    text = re.sub(r"^( *(?:- )?[\w.-]+:| *-) *\t[ \t]*", r"\1 ", text, flags=re.M)
-    return re.sub(r"[ \t]*\t[ \t]*(?=#|\r?$)", " ", text, flags=re.M)
-
-
 def parse(text: str, name: str, folder: Path | None = None) -> Any:
     try:
-        return _Loader(_without_tabs(text), name, folder).get_single_data()
+        return _Loader(text, name, folder).get_single_data()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and folder else ""
-        tabs = "'\\t'" in (error.problem or "")
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark and folder else ""
+        tabs = mark is not None and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])[: mark.column + 1]
         remedy = "Indent with spaces only." if tabs else "Check the indentation, and quote text that holds : or #."
         raise UserError(f"{name}{line}: this is not valid YAML ({error.problem}). {remedy}") from None
     except (ValueError, KeyError, RecursionError) as error:
@@ -81,14 +76,15 @@ def parse(text: str, name: str, folder: Path | None = None) -> Any:
 
 
 def read(path: Path) -> dict[str, Any]:
+    from ..readers.files import encoding_of
+
     try:
         raw = path.read_bytes()
+        text = raw.decode(encoding_of(raw))
     except (FileNotFoundError, IsADirectoryError):
         raise UserError(f"There is no run file {path}. Check the path, or write one with `mallam init`.") from None
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from None
     values = parse(text, str(path), path.resolve().parent)
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold `key: value` lines, such as `seed: 1`.")

@@ -50,12 +50,17 @@ def test_values_as_people_write_them():
     "text",
     [
         "\ufeffdedup:\r\n  threshold: 0.8\r\n",
-        "dedup:\n\tthreshold:\t0.8\t# x\n",
+        "dedup:\n  threshold:\t0.8\t# x\n",
         "dedup: {threshold: 8e-1}".encode("utf-16"),
     ],
 )
 def test_marks_tabs_and_wide_encodings(load, text):
     assert load(text).dedup.threshold == 0.8
+
+
+def test_a_tab_inside_a_value_is_kept(load):
+    text = "export:\n  description: |\n    name:\tsize\t# one\n    \tindented\t\n"
+    assert load(text).export.description == "name:\tsize\t# one\n\tindented\t\n"
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,7 @@ def test_marks_tabs_and_wide_encodings(load, text):
         ("seed: 1", ["seed=-1"], r"--set seed=-1: seed is -1"),
         ("seed: [1\nb: 2", [], r"line 2: this is not valid YAML"),
         ("a:\n  b:\n\tc: 1", [], r"line 3: .*spaces only"),
+        ("dedup:\n\tthreshold: 0.8", [], r"line 2: .*spaces only"),
         ("extends: run.yaml", [], "extends itself"),
         ("extends: none.yaml", [], r"line 1: `extends` names none.yaml"),
         ("seed: !!int satu", [], "cannot be read"),

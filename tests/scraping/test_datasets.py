@@ -1,5 +1,8 @@
 import gzip
 import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,6 +11,7 @@ import pytest
 
 from mallam.config import load_config
 from mallam.config.sources import Source
+from mallam.errors import RunError
 from mallam.scraping.sources import hub
 
 
@@ -101,3 +105,71 @@ def test_a_broken_stream_goes_on_after_its_last_part(run, stack, monkeypatch):
     assert "Run the same command" in run({**stack, "folders": "data/go"}, status=1).stderr
     run.scrape()
     assert (list(run.texts()), len(calls)) == ([f"Go{n}" for n in range(10)], 4)
+
+
+class BusyHub(BaseHTTPRequestHandler):
+    """One dataset of one file. Its first answers are the statuses in `failures`."""
+
+    content = b'{"text": "Satu"}\n{"text": "Dua"}\n'
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        self.server.asked.append(path)
+        file = {"type": "file", "path": "a.jsonl", "size": len(self.content), "oid": "0" * 40}
+        listed = "/tree/" in path or "/paths-info/" in path
+        about = {"id": "owner/news", "sha": "1" * 40, "siblings": [{"rfilename": "a.jsonl"}]}
+        body = self.content if path.endswith("a.jsonl") else json.dumps([file] if listed else about).encode()
+        missing = "/resolve/" in path and not path.endswith("a.jsonl")
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(self.server.failures.pop() if self.server.failures else 404 if missing else 200)
+        self.send_header("Content-Length", str(len(body)))
+        if missing:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def busy_hub(monkeypatch, tmp_path):
+    import datasets
+    import huggingface_hub
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), BusyHub) as server:
+        server.asked, server.failures, address = [], [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        constants = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        constants["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in constants.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        monkeypatch.setattr(time, "sleep", lambda _: None)
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("keys", [{}, {"files": "*.jsonl"}], ids=["whole", "files"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_and_never_called_missing(busy_hub, monkeypatch, keys, status):
+    source = Source(dataset="hf://owner/news", **keys)
+    busy_hub.failures = [status] * 100
+    with monkeypatch.context() as impatient:
+        impatient.setattr(hub, "_RETRY_SECONDS", 0)
+        with pytest.raises(RunError, match="Run the same command"):
+            list(hub.dataset_batches("s", source, {}))
+    busy_hub.failures = [status] * 15
+    (batch,) = hub.dataset_batches("s", source, {})
+    assert batch.read().documents["text"].to_pylist() == ["Satu", "Dua"]
+
+
+@pytest.mark.parametrize("name", ["corpsu/news", "data/news", "news"])
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(run, busy_hub, name):
+    (run.folder / "corpus/news").mkdir(parents=True)
+    assert "does not exist" in run({"dataset": name}, status=2).stderr
+    assert not busy_hub.asked
