@@ -10,10 +10,7 @@ import regex
 from .config.data import CleanConfig
 from .errors import UserError
 
-SUSPECT = r"@|[\[(]at[\])]|[0-9](?:[ \xa0.()‑–-]{0,3}[0-9]){7}"
-"""Every built-in pattern's match holds a match of this, which is quick to find. Valid for RE2 too."""
-
-_AT, _DOT = r"(?:@| ?[\[(]at[\])] ?)", r"(?:\.| ?[\[(]dot[\])] ?)"
+_AT, _DOT = r"(?:@| ?[\[(](?:at|@)[\])] ?)", r"(?:\.| ?[\[(]dot[\])] ?)"
 _FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
 # A last label in mixed case is the next sentence's first word. git@host:path is a repository.
 _EMAIL = (
@@ -59,7 +56,8 @@ _PHONES = (
 # In this order, since part of an address or of a MyKad number can look like a phone number.
 _BUILT_IN = {"email": _EMAIL, "mykad": _MYKAD, "phone": rf"{_START}(?:{'|'.join(_PHONES)})"}
 
-_SUSPECT = re.compile(SUSPECT)
+# Every built-in pattern's match holds one of this, which opens with a set of characters and so is quick to find.
+_SUSPECT = re.compile(r"[0-9@\[(](?:(?<=@)|(?<=[\[(])at[\])]|(?<=[0-9])(?:[ \xa0.()‑–-]{0,3}[0-9]){7})")
 _FENCED = re.compile(r"(?ms)(^ *```.*?^ *```)")
 _STRING_OR_COMMENT = re.compile(
     r"""(?s)(\"\"\".*?\"\"\"|'''.*?'''|/\*.*?\*/|<!--.*?-->|"""
@@ -81,8 +79,8 @@ class Redactor:
             name: regex.compile(_BUILT_IN[name]) for name in _BUILT_IN if name in names and name not in own
         }
         self._countries = _known_countries(settings.phone_countries) if "phone" in names else ()
-        self.suspect = SUSPECT if not self._own and not self._countries else ""
-        """A pattern that every text to be changed matches. It is empty if any text may change."""
+        self.has_own_patterns = bool(self._own or self._countries)
+        """If not, it changes only texts with an @ (or [at]) or eight digits in a row, whatever signs part them."""
 
     def __call__(self, text: str, is_code: bool = False) -> tuple[str, Counter[str]]:
         """Returns the redacted text, and the number of replacements of each kind."""

@@ -6,6 +6,7 @@ import typer
 
 from mallam import options
 from mallam.console import say
+from mallam.errors import UserError
 
 
 def clean(
@@ -18,6 +19,15 @@ def clean(
     language: Annotated[
         list[str] | None,
         typer.Option("--language", "--languages", help="Keep only these, such as ms,en.", metavar="CODES"),
+    ] = None,
+    language_sample: Annotated[
+        list[str] | None, typer.Option(help="Teach a language by some 100 kB of its text.", metavar="CODE=FILE")
+    ] = None,
+    good_sample: Annotated[
+        str | None, typer.Option(help="Good text, which sharpens the quality score.", metavar="FILE")
+    ] = None,
+    strip: Annotated[
+        list[str] | None, typer.Option(help="Remove what this regular expression matches.", metavar="PATTERN")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="Rules or repairs to turn off.", metavar="RULES")] = None,
     redact: Annotated[
@@ -48,6 +58,9 @@ def clean(
     settings = options.given(
         skip=_split(skip), redact=_split(redact), benchmarks=benchmark, functions=function, max_loss=max_loss
     )
+    settings |= options.given(strip=strip or None, language_samples=_samples(language_sample))
+    if good_sample:
+        settings["quality"] = {"sample": good_sample}
     if redact == ["none"]:
         settings["redact"] = []
     of_source = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
@@ -64,6 +77,18 @@ def clean(
 def _split(values: list[str] | None) -> list[str] | None:
     """An option may be repeated, or hold several values between commas."""
     return [name for value in values or () for name in value.replace(",", " ").split()] or None
+
+
+def _samples(values: list[str] | None) -> dict[str, str] | None:
+    samples = {}
+    for value in values or ():
+        code, _, path = value.partition("=")
+        if not code or not path or code in samples:
+            raise UserError(
+                f"--language-sample {value}: give each language once, as CODE=FILE, such as min=minang.txt."
+            )
+        samples[code] = path
+    return samples or None
 
 
 def _clean_files(files: Any, out: Any, **flags: Any) -> None:

@@ -1,4 +1,4 @@
-"""A user's own filters and transforms."""
+"""Loads a user's own filters and transforms."""
 
 import functools
 import importlib
@@ -15,7 +15,8 @@ import xxhash
 
 from mallam.errors import UserError, nearest_hint
 
-Function = Callable[[dict[str, Any]], Any]
+Document = dict[str, Any]
+Function = Callable[[Document], Any]
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,14 @@ class NamedFunction:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.code)
 
-    def load(self) -> Callable[[dict[str, Any]], Any]:
+    def load(self) -> Function:
         try:
             module = (
                 _run_file(self.place, self.code) if self.place.endswith(".py") else importlib.import_module(self.place)
             )
         except Exception as error:
             raise UserError(f"clean.functions: {self.place} failed to load: {describe(error)}. Correct it.") from None
-        function: Callable[[dict[str, Any]], Any] | None = getattr(module, self.name, None)
+        function: Function | None = getattr(module, self.name, None)
         if not callable(function):
             hint = nearest_hint(self.name, (name for name, value in vars(module).items() if callable(value)))
             raise UserError(f"clean.functions: {self.place} has no function '{self.name}'. {hint}")

@@ -1,66 +1,241 @@
-"""Rules on length, symbols and repetition."""
+"""Scores documents by how far they are from the running text of their language, as the corpus itself shows it.
 
-from collections.abc import Iterator
+Five signals add up to a penalty. Two are about wording: stretches without any of the language's commonest words,
+and unknown words. Three are about form: symbols, repeated phrases, and strings of names or a lack of sentences.
+Slang, dialect and verse differ in wording alone, which is never enough to drop them from an ordinary source.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
+from numba import njit
 from numpy.typing import NDArray
 
-from mallam.config.data import Limits
-from mallam.words import ngram_hashes
+from mallam.kernels import UNCOUNTED
+from mallam.language_codes import UNKNOWN
 
-from .lines import count_repeats, split_lines, sum_by_text
-from .measuring import CHARACTERS_PER_WORD, SCRIPTS, Measures
+from .languages import function_words
+from .measuring import NUMBER, WORD, Measures, repeats
 
-_PHRASE_WORDS = 10
+_COMMON_WORDS, _KNOWN_WORDS, _MIN_WORD_DOCUMENTS = 40, 3000, 3
+_MIN_DOCUMENTS, _MIN_OWN_DOCUMENTS, _MAX_DOCUMENTS, _MIN_WORDS = 100, 30, 1000, 20
+# The signals, each a count for each word: its unit of penalty, and the most that any text's usual rate can be.
+_GAPS, _UNKNOWN, _NAMES, _COMMON, _SYMBOLS, _REPEATS, _STOPS = range(7)
+_UNITS = np.array([0.05, 0.06, 0.06, np.inf, 0.03, 0.05, np.inf])
+_HIGHEST_USUAL = np.array([0.3, 1, 0.1, 1, 0.2, 0.15, 0.05])
+_USUAL_FORM = np.array([1, 1, 0.03, 1, 0.05, 0.05, 0])
+_MAX_SIGNAL, _MAX_WORDING, _TITLE_WORDS = 7, 12, 20
+# A short text is pulled towards a middling penalty, as if it had this many more words of such text.
+_PRIOR_WORDS, _PRIOR_PENALTY, _HALVING_PENALTY = 10, 3, 10
+_CLEAR_JUNK, _STRICTEST = 16.5, 5.5
+_JUNK_SHARES, _DOUBTFUL_SHARES = (0.06, 0.11), (0.12, 0.22)
+_MALAYIC = ("ms", "id")
 
-
-class Check(NamedTuple):
-    rule: str
-    values: NDArray[np.float64] | NDArray[np.int64]
-    key: str
-    """The limit's name in the profile. It begins with `min_` or `max_`."""
-
-
-def failures(texts: pa.Array, measures: Measures, limits: Limits) -> Iterator[tuple[int, str, str]]:
-    """(text, rule, value against limit) for each rule that a text fails, in the order of the rules."""
-    for rule, values, key in _checks(texts, measures):
-        if (limit := getattr(limits, key)) is not None:
-            for row in np.flatnonzero(values < limit if key.startswith("min_") else values > limit).tolist():
-                value = values[row].item()
-                yield row, rule, f"{round(value, 3)}, and {key} is {limit}"
-
-
-def _checks(texts: pa.Array, measures: Measures) -> list[Check]:
-    visible = np.maximum(measures.visible, 1)
-    words, repeated_phrases = _words_and_repetition(texts, measures.script)
-    lines = split_lines(texts)
-    in_lines = sum_by_text(lines.sizes, lines.offsets)
-    repeated_lines = count_repeats(lines.hashes, lines.offsets, lines.sizes) / np.maximum(in_lines, 1)
-    return [
-        Check("garbled", measures.garbled / visible, "max_garbled"),
-        Check("symbols", (measures.visible - measures.letters - measures.digits) / visible, "max_symbols"),
-        Check("long_words", measures.in_long_words / visible, "max_long_words"),
-        Check("too_short", words, "min_words"),
-        Check("too_long", words, "max_words"),
-        Check("few_letters", measures.letters / visible, "min_letters"),
-        Check("long_lines", in_lines // np.maximum(np.diff(lines.offsets), 1), "max_line_length"),
-        Check("repeated_lines", repeated_lines, "max_repeated_lines"),
-        Check("repeated_phrases", repeated_phrases, "max_repeated_phrases"),
-    ]
+Group = tuple[str, str]
+"""A language and a source, or "" for the whole corpus."""
 
 
-def _words_and_repetition(texts: pa.Array, scripts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Ten Thai letters recur in any long text, so a phrase is longer where a character counts as a word."""
-    phrase_words = _PHRASE_WORDS * np.array([CHARACTERS_PER_WORD.get(name, 1) for name in SCRIPTS])[scripts]
-    words, repetition = np.zeros(len(texts), np.int64), np.zeros(len(texts))
-    for n in np.unique(phrase_words).tolist():
-        rows = np.flatnonzero(phrase_words == n)
-        phrases = ngram_hashes(texts if len(rows) == len(texts) else texts.take(rows), n)
-        counts = np.diff(phrases.offsets)
-        repetition[rows] = count_repeats(phrases.values, phrases.offsets) / np.maximum(counts, 1)
-        words[rows] = np.where(counts, counts + n - 1, 0)
-    short = np.flatnonzero(words == 0)
-    words[short] = np.diff(ngram_hashes(texts.take(short), 1).offsets)
-    return words, repetition
+class Model(NamedTuple):
+    """The running text of one language."""
+
+    words: NDArray[np.uint64]
+    """The hashes of its known words, the rarest first. The lowest bit marks the commonest."""
+    gap: int
+    """More words in a row than this without a common one are unusual."""
+    usual: NDArray[np.float64]
+    script: int
+
+
+@dataclass(frozen=True)
+class Scorer:
+    models: dict[Group, Model] = field(default_factory=dict)
+    main: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """Each source's commonest language and script."""
+    strict: dict[str, float] = field(default_factory=dict)
+    """The limit of each source that has shown much junk."""
+
+    def limit(self, source: str) -> float:
+        return self.strict.get(source, _quality(_CLEAR_JUNK).item())
+
+    def scores(
+        self, measures: Measures, labels: NDArray[np.str_], source: str, wanted: Collection[str] = ()
+    ) -> NDArray[np.float64]:
+        """The quality of each text of a source, from 0 to 1. `wanted` is the source's keep-list."""
+        rows = np.arange(len(labels))
+        return _quality(self._penalties(measures, rows, labels, source, source in self.strict, wanted))
+
+    def _penalties(
+        self,
+        measures: Measures,
+        rows: NDArray[np.int64],
+        labels: NDArray[np.str_],
+        source: str,
+        is_noisy: bool,
+        wanted: Collection[str] = (),
+    ) -> NDArray[np.float64]:
+        penalties = np.zeros(len(labels))
+        main, main_script = self.main.get(source, (UNKNOWN, -1))
+        for label in np.unique(labels[rows]).tolist():
+            own = rows[labels[rows] == label]
+            models = self._models(label, source)
+            if not models:
+                # A stray is junk in a noisy crawl. Elsewhere it is taken for good text, of which little is known.
+                is_stray = (
+                    (measures.script[own] == main_script) & (label == UNKNOWN or is_noisy) & (label not in wanted)
+                )
+                penalties[own] = _penalty(measures, own, None, False)
+                own, label, models = own[is_stray], main, self._models(main, source)
+            for number, model in enumerate(models):
+                penalty = _penalty(measures, own, model, is_noisy and label in _MALAYIC)
+                penalties[own] = np.minimum(penalty, penalties[own]) if number else penalty
+                own = own[penalties[own] > _PRIOR_PENALTY]
+        return penalties[rows]
+
+    def _models(self, label: str, source: str) -> list[Model]:
+        """A text may be like its language as a whole, or like its own source, as transcripts are."""
+        return [self.models[group] for group in ((label, ""), (label, source)) if group in self.models]
+
+
+def learn_scorer(
+    measures: Measures, labels: NDArray[np.str_], sources: NDArray[np.str_], is_good: NDArray[np.bool_]
+) -> Scorer:
+    """Learns from a sample of the corpus, and from the texts that the user gave as good."""
+    scorer, is_long = Scorer(), measures.words >= _MIN_WORDS
+    by_source = {
+        source: np.flatnonzero(~is_good & (sources == source)) for source in np.unique(sources[~is_good]).tolist()
+    }
+    for source, rows in by_source.items():
+        label = _commonest(labels[rows], measures.words[rows])
+        scorer.main[source] = label, _script(measures, rows[labels[rows] == label])
+    for label in np.unique(labels).tolist():
+        rows, good = (np.flatnonzero(is_long & (labels == label) & (is_good == each)) for each in (False, True))
+        mains = [source for source, (main, _) in scorer.main.items() if main == label]
+        enough = len(good) >= _MIN_OWN_DOCUMENTS or len(rows) >= (_MIN_OWN_DOCUMENTS if mains else _MIN_DOCUMENTS)
+        if enough and label != UNKNOWN:  # which may be another language in each source
+            scorer.models[label, ""] = _learn_model(measures, rows, good, label)
+        for source in mains:
+            own = rows[sources[rows] == source]
+            if len(own) >= _MIN_OWN_DOCUMENTS and (len(own) < 0.8 * len(rows) or label == UNKNOWN):
+                scorer.models[label, source] = _learn_model(measures, own, good[:0], label)
+    for source, rows in by_source.items():
+        if len(rows := rows[is_long[rows]]) >= _MIN_DOCUMENTS:
+            _set_limit(
+                scorer, source, *(scorer._penalties(measures, rows, labels, source, each) for each in (False, True))
+            )
+    return scorer
+
+
+def _set_limit(scorer: Scorer, source: str, penalties: NDArray[np.float64], if_noisy: NDArray[np.float64]) -> None:
+    """Where much is clear junk and much is doubtful, the doubtful is junk too. The limit then nears the best texts."""
+    doubtful = np.sum((if_noisy > _CLEAR_JUNK / 2) & (if_noisy <= _CLEAR_JUNK)) / max(
+        np.sum(if_noisy <= _CLEAR_JUNK), 1
+    )
+    noise = np.interp(np.mean(penalties > _CLEAR_JUNK), _JUNK_SHARES, (0, 1)) * np.interp(
+        doubtful, _DOUBTFUL_SHARES, (0, 1)
+    )
+    if noise:
+        strictest = np.clip(3 * np.quantile(if_noisy, 0.25), _STRICTEST, _CLEAR_JUNK)
+        scorer.strict[source] = _quality(_CLEAR_JUNK + noise * (strictest - _CLEAR_JUNK)).item()
+
+
+def _quality(penalty: float | NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(np.round(0.5 ** (np.asarray(penalty) / _HALVING_PENALTY), 3))
+
+
+def _commonest(labels: NDArray[np.str_], weights: NDArray[np.int64]) -> str:
+    kinds, which = np.unique(labels, return_inverse=True)
+    return str(kinds[np.bincount(which, weights.clip(1, 200)).argmax()])
+
+
+def _script(measures: Measures, rows: NDArray[np.int64]) -> int:
+    return int(np.bincount(measures.script[rows]).argmax())
+
+
+def _learn_model(measures: Measures, rows: NDArray[np.int64], good: NDArray[np.int64], label: str) -> Model:
+    """From the good texts and the better half of the others, so that even half junk does not spoil it."""
+    rows, script = rows[:_MAX_DOCUMENTS], _script(measures, np.concatenate([rows, good]))
+    first = Model(
+        _known_words(measures, good if len(good) >= _MIN_OWN_DOCUMENTS else rows, label), 0, _USUAL_FORM, script
+    )
+    better = rows[np.argsort(-_signals(measures, rows, first)[:, _COMMON], kind="stable")[: (len(rows) + 1) // 2]]
+    better = np.concatenate([better, good])
+    model = first._replace(words=_known_words(measures, better, label))
+    common = np.median(_signals(measures, better, model)[:, _COMMON])
+    model = model._replace(gap=round(2 / max(common, 0.05)))
+    return model._replace(usual=np.minimum(np.median(_signals(measures, better, model), axis=0), _HIGHEST_USUAL))
+
+
+def _known_words(measures: Measures, rows: NDArray[np.int64], label: str) -> NDArray[np.uint64]:
+    """Words are ranked by the number of texts that have them. A common word is one that is so in lower case."""
+    tagged = np.concatenate(
+        [measures.of(row) & ~_TEXT_BITS | np.uint64(row << 2) & _TEXT_BITS for row in rows.tolist()]
+    )
+    tagged.sort()
+    tagged = tagged[(np.diff(tagged, prepend=~tagged[:1]) != 0) & (tagged & NUMBER == 0)]
+    words = tagged & ~_TEXT_BITS & WORD
+    is_new = np.diff(words, prepend=~words[:1]) != 0
+    groups, words = np.cumsum(is_new) - 1, words[is_new]
+    counts, lower_counts = np.bincount(groups), np.bincount(groups, tagged & ~WORD == 0)
+    words[np.argsort(-lower_counts, kind="stable")[:_COMMON_WORDS]] |= np.uint64(1)
+    order = np.argsort(counts, kind="stable")[-_KNOWN_WORDS:]
+    # The lists have the slang and the English that Malay and Indonesian mix in.
+    listed = [*function_words("ms-id"), *function_words("en")] if label in _MALAYIC else []
+    return np.concatenate(
+        [words[order[counts[order] >= _MIN_WORD_DOCUMENTS]], np.array(listed, np.uint64) | np.uint64(1)]
+    )
+
+
+def _penalty(
+    measures: Measures, rows: NDArray[np.int64], model: Model | None, spares_wording: bool
+) -> NDArray[np.float64]:
+    signals, usual = _signals(measures, rows, model), model.usual if model else _USUAL_FORM
+    excess = ((signals - usual) / _UNITS).clip(0)
+    form = excess[:, [_SYMBOLS, _REPEATS, _NAMES]].clip(0, _MAX_SIGNAL).sum(1)
+    wording = (excess[:, _GAPS] + excess[:, _UNKNOWN].clip(0, _MAX_SIGNAL)).clip(0, _MAX_WORDING)
+    if usual[_STOPS] > 0.02:  # a transcript has no sentences either, but it has the common words
+        form += _MAX_SIGNAL * (1 - 5 * signals[:, _STOPS] / usual[_STOPS]).clip(0) * (wording / _MAX_WORDING) ** 2
+    if spares_wording:  # Malay's dialects and neighbours are wanted, even from a noisy crawl
+        wording = np.minimum(wording, 2 * form)
+    words = measures.words[rows]
+    return np.asarray(((wording + form) * words + _PRIOR_PENALTY * _PRIOR_WORDS) / (words + _PRIOR_WORDS))
+
+
+def _signals(measures: Measures, rows: NDArray[np.int64], model: Model | None) -> NDArray[np.float64]:
+    firsts, words = measures.first_word[rows], measures.words[rows]
+    counts, table = np.zeros((len(rows), len(_UNITS)), np.int64), np.zeros(1 << 16, np.uint32)
+    if model:  # of two words with one slot, the later and commoner wins
+        table[model.words >> _SLOT] = (model.words >> _CHECK).astype(np.uint32) & ~np.uint32(
+            1
+        ) | model.words & np.uint64(1)
+    _count(measures.hashes, firsts, words, table, model.gap if model else 0, counts)
+    counts[:, _REPEATS] = (
+        repeats(measures.hashes, firsts, words, np.full(len(rows), 3)) - _TITLE_WORDS
+    )  # which may recur
+    counts[:, _SYMBOLS], counts[:, _STOPS] = measures.symbols[rows], measures.stops[rows]
+    return counts.clip(0) / words.clip(1)[:, None]
+
+
+_SLOT, _CHECK, _TEXT_BITS = np.uint64(48), np.uint64(24), np.uint64(0xFFFFC)
+
+
+@njit(nogil=True, cache=True, **UNCOUNTED)
+def _count(
+    hashes: NDArray[np.uint64],
+    firsts: NDArray[np.int64],
+    words: NDArray[np.int64],
+    table: NDArray[np.uint32],
+    gap: int,
+    out: NDArray[np.int64],
+) -> None:
+    for text in range(len(firsts)):
+        since_common = capitals = gaps = unknown = names = commons = 0
+        for word in hashes[firsts[text] : firsts[text] + words[text]]:
+            entry, kind = np.int64(table[word >> _SLOT]), np.int64(word & np.uint64(3))
+            known = entry | 1 == np.int64(np.uint32(word >> _CHECK)) | 1
+            common = known & entry
+            since_common, capitals = (since_common + 1) * (1 - common), (capitals + 1) * (kind & 1)
+            gaps, names, commons = gaps + (since_common > gap), names + (capitals > 1), commons + common
+            unknown += (kind == 0) & (not known)
+        out[text, _GAPS], out[text, _UNKNOWN], out[text, _NAMES], out[text, _COMMON] = gaps, unknown, names, commons

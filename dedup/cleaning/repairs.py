@@ -1,33 +1,42 @@
-"""Mends one text. This is the slow path: `measuring` says which texts need it."""
+"""Repairs one text. This is the slow path: `measuring` says which texts need it."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Collection
 
 import regex
 
-from .measuring import CONTROL_CHARACTERS, CONTROLS, ENCODING, LINE_BREAKS, MAX_LINE_BREAKS, NFC
+from .measuring import CONTROL_CHARACTERS, CONTROLS, ENCODING, LINE_BREAKS, MARKUP, MAX_LINE_BREAKS, NFC
 
-_FLAGS = {"encoding": ENCODING, "controls": CONTROLS, "nfc": NFC, "line_breaks": LINE_BREAKS}
+_FLAGS = {"markup": MARKUP, "encoding": ENCODING, "controls": CONTROLS, "nfc": NFC, "line_breaks": LINE_BREAKS}
 _CONTROLS = re.compile(CONTROL_CHARACTERS)
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _LINE_BREAKS = re.compile("[\r\n]" * (MAX_LINE_BREAKS + 1) + "+")
 _TWO_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]{2}|[\x80-\x9f]")
+_BLOCK_TAGS = ("p", "div", "li", "tr", "blockquote", "h1", "h2", "h3", "h4", "h5", "h6")
+_TAGS = "|".join(_BLOCK_TAGS) + "|br|hr|a|b|i|u|em|strong|span|font|img|ul|ol|table|tbody|td|center|figure|iframe"
+_TAG_OR_ENTITY = re.compile(
+    rf"""(?i)</?(?P<name>{_TAGS})(?:\s+[\w:-]+=(?:"[^"<]*"|'[^'<]*'|[^\s<>]+))*\s*/?>"""
+    r"|&(?:amp;)*(?:#[0-9]{2,6}|#x[0-9a-f]{2,5}|[a-z]{2,8});"
+)
+_HIDDEN = re.compile(r"(?is)<(script|style)\b[^<>]{0,300}>.{0,5000}?</\1>")
+_ABOUT_MARKUP = re.compile(r"(?i)`|(?<![./])\b(?:x?html5?|xml|css)\b")
 _UTF8_BY_CHANCE = regex.compile(r"((?<=[\p{Lu}“‘«„])[Â-ß][”’»›“…–—®™ \xa0]|(?<=\p{Ll})[à-ï][”’»…–—\xa0]{2})")
 
 
 def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, list[str]]:
-    """The mended text, and the repairs that changed it."""
+    """Returns the repaired text, and the repairs that changed it."""
     made: list[str] = []
-    for name, mend in _STEPS.items():
+    for name, step in _STEPS.items():
         # One repair can call for the next: taking a control character away joins what it stood between.
-        if (made or suspected & _FLAGS[name]) and name not in skip and (mended := mend(text)) != text:
-            text = mended
+        if (made or suspected & _FLAGS[name]) and name not in skip and (repaired := step(text)) != text:
+            text = repaired
             made.append(name)
     return text, made
 
 
-def _mend_encoding(text: str) -> str:
+def _fix_encoding(text: str) -> str:
     """Line by line, since a page often mixes sound and misread parts."""
     return "\n".join(_fix_line(line) if _TWO_BEYOND_ASCII.search(line) else line for line in text.split("\n"))
 
@@ -46,6 +55,22 @@ def _fix_line(line: str) -> str:
         return fixed
 
 
+def _remove_markup(text: str) -> str:
+    """Removes tags and entities that an extractor left, unless the text is about them or quotes code."""
+    if not _TAG_OR_ENTITY.search(text) or _ABOUT_MARKUP.search(_TAG_OR_ENTITY.sub(" ", text)):
+        return text
+
+    def replacement(found: re.Match[str]) -> str:
+        if not (name := (found["name"] or "").lower()):
+            return html.unescape(found[0].replace("&amp;", "&", found[0].count(";") - 1)).replace("\xa0", " ")
+        if found[0] == f"<{name}>" and name not in ("br", "hr") and f"</{name}>" not in closed:
+            return found[0]  # as in "if a <b> c"
+        return "\n" * (name == "br" or (found[0][1] == "/" and name in _BLOCK_TAGS))
+
+    closed = {f"</{name.lower()}>" for name in re.findall(r"</(\w+)>", text)}
+    return _TAG_OR_ENTITY.sub(replacement, _HIDDEN.sub("", text))
+
+
 def _remove_controls(text: str) -> str:
     """A form feed or vertical tab parts words, so it becomes a line break."""
     return _CONTROLS.sub(lambda found: "\n" * (found[0] in "\f\v"), _TERMINAL_COLOUR.sub("", text))
@@ -56,7 +81,8 @@ def _cap_line_breaks(text: str) -> str:
 
 
 _STEPS = {
-    "encoding": _mend_encoding,
+    "markup": _remove_markup,
+    "encoding": _fix_encoding,
     "controls": _remove_controls,
     "nfc": lambda text: unicodedata.normalize("NFC", text),
     "line_breaks": _cap_line_breaks,

@@ -22,14 +22,13 @@ from mallam.readers import find_files, mostly_code
 from mallam.rules import has_checkpoints, source_in_run, wanted_fingerprint, with_rules
 from mallam.stage import Job, Runner
 
-from .functions import NamedFunction
+from .functions import Function, NamedFunction
 from .tally import MIN_DOCUMENTS_TO_COUNT, Tally, print_tallies
 
 if TYPE_CHECKING:
     from mallam.sinks import Result
 
     from .cleaner import Cleaner
-    from .transforms import Function
 
 _LEARNT = "what clean learnt from all sources"
 

@@ -12,6 +12,7 @@ Counts: TypeAlias = dict[str, dict[str, list[int]]]
 KEPT = "kept"
 # Among fewer documents, a few short error pages would look like a great loss.
 MIN_DOCUMENTS_TO_COUNT = 20
+REMOVED_LINES = 30
 
 
 @dataclass
@@ -24,6 +25,10 @@ class Tally:
     """Of the kept documents."""
     redactions: dict[str, int] = field(default_factory=dict)
     """The replacements of each kind in the kept documents."""
+    removed: dict[str, list[Any]] = field(default_factory=dict)
+    """The commonest boilerplate, by a key that a line's variants share: [an example, times removed]."""
+    min_quality: float | None = None
+    """The limit under which a document was `low_quality`."""
 
     @classmethod
     def total(cls, tallies: Iterable[Self]) -> Self:
@@ -31,11 +36,17 @@ class Tally:
         for tally in tallies:
             languages.update(tally.languages)
             redactions.update(tally.redactions)
+            total.min_quality = tally.min_quality if total.min_quality is None else total.min_quality
+            for key, (line, times) in tally.removed.items():
+                total.removed.setdefault(key, [line, 0])[1] += times
+            if len(total.removed) > 100 * REMOVED_LINES:
+                total.removed = _commonest(total.removed, 10 * REMOVED_LINES)
             for summed, counts in ((total.outcomes, tally.outcomes), (total.changes, tally.changes)):
                 for script, rules in counts.items():
                     for rule, (documents, size) in rules.items():
                         add(summed, script, rule, documents, size)
         total.languages, total.redactions = dict(sorted(languages.items())), dict(sorted(redactions.items()))
+        total.removed = _commonest(total.removed, REMOVED_LINES)
         return total
 
     def to_json(self) -> dict[str, Any]:
@@ -59,6 +70,10 @@ class Tally:
                 rules = ", ".join(f"{count / whole:.0%} to {rule}" for rule, count in counts.most_common(3))
                 return f"{counts.total() / whole:.0%} of its {unit} ({rules})"
         return None
+
+
+def _commonest(removed: Mapping[str, list[Any]], count: int) -> dict[str, list[Any]]:
+    return dict(sorted(removed.items(), key=lambda item: (-item[1][1], item[0]))[:count])
 
 
 def add(counts: Counts, script: str, rule: str, documents: int, size: int) -> None:

@@ -23,11 +23,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 RuleName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")]
 Phrase = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
-REPAIRS = ("encoding", "controls", "nfc", "line_breaks")
+REPAIRS = ("markup", "encoding", "controls", "nfc", "line_breaks")
 NOTICES = ("error_page", "login_notice", "cookie_notice", "javascript_notice")
 QUALITY = (
     *("too_short", "too_long", "garbled", "symbols", "few_letters", "long_words", "long_lines"),
-    *("repeated_lines", "repeated_phrases"),
+    *("repeated_lines", "repeated_phrases", "gambling_spam", "adult_spam", "low_quality"),
 )
 PERSONAL_DATA = ("email", "mykad", "phone")
 
@@ -110,6 +110,8 @@ class Quality(Section):
 
     sample: ConfigPath | None = None
     """A file of good text, in any input format. It sharpens the score of the languages that it holds."""
+    min: Share | None = None
+    """Prose of a lower `quality` is dropped. By default 0.319, or more in a source that proves to be full of junk."""
 
 
 class Benchmark(Section):
@@ -148,7 +150,7 @@ class CleanConfig(Section):
     """Rules and repairs to turn off, by the names in the stage's table."""
     profiles: Profiles = Field(default_factory=Profiles)
     boilerplate: Boilerplate = Field(default_factory=Boilerplate)
-    strip: Several[Phrase] = ()
+    strip: Several[str] = ()
     """Regular expressions whose matches are removed from the text; `^` and `$` match at each line."""
     quality: Quality = Field(default_factory=Quality)
     notices: dict[RuleName, Several[Phrase]] = Field(default_factory=dict)

@@ -2,10 +2,10 @@
 
 import json
 import random
+from dataclasses import replace
 
 from mallam.config.data import CleanConfig
 from mallam.config.load import validated
-from mallam.dedup.cleaning.boilerplate import repeated_lines, sample_pages
 from mallam.dedup.cleaning.cleaner import Cleaner
 from mallam.documents import from_rows
 
@@ -51,10 +51,8 @@ def cleaned(documents, profile="prose", languages=(), functions=(), **settings):
     """Cleans texts or documents in memory, as one source."""
     rows = [{"text": each} if isinstance(each, str) else each for each in documents]
     table = from_rows({"id": str(number), "source": "test", **row} for number, row in enumerate(rows))
-    config = validated(CleanConfig, settings)
-    common = Cleaner.of(config, functions)
-    repeated = repeated_lines([sample_pages(table)], config.boilerplate)
-    return Cleaner(config, common.questions, common.functions, profile, languages, repeated).clean(table)
+    cleaner = replace(Cleaner.of(validated(CleanConfig, settings), functions), profile=profile, languages=languages)
+    return replace(cleaner, learnt=cleaner.learn([cleaner.sample(table)])).clean(table)
 
 
 def texts(documents, **options):

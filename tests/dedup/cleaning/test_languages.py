@@ -1,12 +1,13 @@
 import json
+import random
 
 import pytest
 
-from mallam.dedup.cleaning.vocabularies import weighted_words
+from mallam.dedup.cleaning.measuring import word_list
 from mallam.errors import UserError
 from mallam.language_codes import check_keep_list
 
-from .samples import CODE, PROSE, cleaned, reasons
+from .samples import CODE, PROSE, cleaned, read_rows, reasons, write_rows
 
 OTHERS = {
     "fa": "ساکنان روستا پس از فروکش کردن سیل در تالار گرد هم آمدند و رئیس شورا گفت که کمک‌ها روز دوشنبه پخش می‌شود.",
@@ -76,7 +77,8 @@ def test_an_inputs_own_label_is_not_lost():
 
 
 def test_no_word_points_to_both_malay_and_indonesian():
-    assert not weighted_words("ms").keys() & weighted_words("id").keys()
+    malay, indonesian = ({w for ls in word_list(name).values() for w in " ".join(ls).split()} for name in ("ms", "id"))
+    assert not malay & indonesian
 
 
 @pytest.mark.parametrize(
@@ -94,3 +96,56 @@ def test_brevity_or_a_foreign_name_does_not_hide_a_language(label, text):
 
 def test_a_hunch_never_drops_a_text():
     assert labels(["Everyone likes me."], languages=["ta"]) == ["en"]
+
+
+MINANG = [
+    "Urang kampuang tu bakumpua di surau sasudah aia gadang surut",
+    "Amak indak pai ka pasa karano ari ujan labek bana",
+    "Anak nan ketek ko alah pandai mambaco jo manulih",
+    "Inyo mangecek baso pitih tu untuak mambali bareh jo lauak",
+    "Rumah gadang nan di ateh bukik tu alah lamo indak diuni urang",
+    "Kami ka pai ka ladang bisuak pagi jo mamak",
+]
+EWE = "Amewo katã va kpe ta le dua me esi tsia mie vɔ, eye fia gblɔ be woana ga ame siwo ƒe xɔwo gbã la le Dzoɖagbe."
+SERBIAN = "Stanovnici sela okupili su se u sali nakon što se voda povukla, a pomoć će biti podeljena u ponedeljak."
+
+
+def minang(seed):
+    return ". ".join(random.Random(seed).sample(MINANG, 3)) + "."
+
+
+def test_a_stranger_is_unknown_and_a_keep_list_drops_it_when_that_is_clear():
+    assert labels([EWE, minang(0)]) == ["und", "und"]
+    assert reasons([EWE, OTHERS["nl"], PROSE["ms"]], languages=["ms"]) == {0: "language", 1: "language"}
+
+
+def test_a_sample_teaches_a_language_and_tells_it_from_its_neighbour(cli, tmp_path):
+    (sample := tmp_path / "minang.txt").write_text("\n".join(map(minang, range(40))))
+    new = "Urang nan pai ka surau tu indak mambaok pitih, karano inyo alah mambali lauak jo bareh untuak anak."
+    source = write_rows(tmp_path / "in.jsonl", [new, PROSE["id"], PROSE["ms"], PROSE["en"], EWE])
+    out = tmp_path / "kept.jsonl"
+    cli("clean", source, "--out", out, "--language-sample", f"min={sample}", "--language", "min", "--max-loss", 1)
+    assert [(row["text"], row["lang"]) for row in read_rows(out)] == [(new, "min")]
+    assert [row["lang"] for row in read_rows(tmp_path / "kept.dropped.jsonl")] == ["id", "ms", "en", "und"]
+
+
+def test_a_sample_too_small_to_learn_from_is_refused(tmp_path):
+    (sample := tmp_path / "minang.txt").write_text(MINANG[0])
+    with pytest.raises(UserError, match=r"has only 6\d characters"):
+        cleaned([EWE], language_samples={"min": sample})
+
+
+@pytest.mark.parametrize(
+    ("code", "text"), [("sr", SERBIAN), ("hr", SERBIAN), ("srp", SERBIAN), ("ewe", EWE), ("ee", EWE)]
+)
+def test_a_teams_own_code_keeps_its_text_and_drops_english(code, text):
+    check_keep_list("languages", [code], {})
+    assert reasons([text, text + " 2", PROSE["en"]], languages=[code]) == {2: "language"}
+
+
+@pytest.mark.parametrize(
+    ("code", "label"),
+    [("msa", "ms"), ("zsm_Latn", "ms"), ("may", "ms"), ("yor", "yo"), ("cmn", "zh"), ("zsm_Arab", "ms-Arab")],
+)
+def test_three_letter_codes_are_understood(code, label):
+    assert labels(PROSE.values(), languages=[code]) == [label]

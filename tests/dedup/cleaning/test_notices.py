@@ -1,7 +1,7 @@
 import pytest
 
 from mallam.config.data import NOTICES as RULES
-from mallam.dedup.cleaning.vocabularies import sections
+from mallam.dedup.cleaning.measuring import word_list
 
 from .samples import PROSE, chat, cleaned, reasons
 
@@ -107,5 +107,5 @@ def test_phrases_are_config_in_any_script():
 
 
 def test_every_built_in_phrase_can_be_turned_off():
-    assert set(sections("notices")) == {*RULES, "hints", "sequels"}
+    assert set(word_list("notices")) == {*RULES, "hints", "sequels"}
     assert reasons([text for _, text in NOTICES], skip=RULES) == {}

@@ -55,6 +55,15 @@ def test_sound_vietnamese_and_portuguese_stay_and_misread_ones_are_fixed(sound):
     assert texts([sound, f"{sound} {misread('Dato’ Ali')}", misread(sound)]) == [sound, f"{sound} Dato’ Ali", sound]
 
 
+def test_leftover_tags_and_entities_go_unless_the_text_is_about_them():
+    left = '<p class="a">Ali &amp; Abu&#8217;s&nbsp;<b>kedai</b><br/>dibuka &amp;quot;esok&amp;quot;</p>'
+    left += "<script>x()</script>"
+    assert texts([left]) == ['Ali & Abu’s kedai\ndibuka "esok"\n']
+    for text in ("Dalam HTML, <b>tebal</b> dan &amp; ditulis begini.", "Jika a <b> c maka R&D; harga <s>RM50</s>"):
+        assert texts([text]) == [text]
+    assert texts([left], profile="code") == texts([chat(left)]) == texts([left], skip=["markup"]) == [left]
+
+
 def test_controls_go_without_joining_pages():
     dirty = "\ufeffmu\xadka \x00surat\x07 satu\x0cmuka \x1b[31mdua\x1b[0m\x7f"
     assert texts([dirty]) == ["muka surat satu\nmuka dua"]
@@ -86,9 +95,9 @@ TRICKY = st.sampled_from(
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(st.text(TRICKY | st.characters(codec="utf-8"), max_size=10), min_size=1, max_size=20))
 def test_the_compiled_pass_flags_every_text_that_a_repair_would_change(batch):
-    for text, flags in zip(batch, measure(batch).repairs.tolist(), strict=True):
+    for text, flags in zip(batch, measure(batch).suspected.tolist(), strict=True):
         assert repair(text, flags, skip=["encoding"]) == repair(text, -1, skip=["encoding"])
 
 
 def test_sound_prose_is_spared_the_slow_path():
-    assert not measure([PROSE[name] for name in PROSE if name != "yo"] + [CODE]).repairs.any()
+    assert not measure([PROSE[name] for name in PROSE if name != "yo"] + [CODE]).suspected.any()

@@ -83,7 +83,7 @@ def test_a_change_redoes_only_the_sources_that_it_touches(cli, tmp_path):
     assert stamps(tmp_path, "news") == news
     assert stamps(tmp_path, "code") != code
     cli("clean", "-c", scraped(tmp_path, {"news": NEWS, "more": [{"text": PROSE["ms"]}]}))
-    assert stamps(tmp_path, "news") == news
+    assert stamps(tmp_path, "news") != news  # since clean learns from all sources
     assert list(committed_sources(tmp_path / "clean")) == ["news", "more"]
     assert not (tmp_path / "clean" / "code").exists()
 

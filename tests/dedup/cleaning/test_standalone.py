@@ -19,7 +19,14 @@ def test_files_in_and_a_file_out_with_the_drops_beside_it(cli, tmp_path):
     ]
     shown = cli("clean", write_rows(tmp_path / "news.jsonl", rows), "--out", tmp_path / "kept.jsonl").stdout
     assert read_rows(tmp_path / "kept.jsonl") == [
-        {"id": 1, "text": PROSE["ms"], "source": "news", "lang": "ms", "tahun": 2024}
+        {
+            "id": 1,
+            "text": PROSE["ms"],
+            "source": "news",
+            "lang": "ms",
+            "quality": pytest.approx(0.9, abs=0.1),
+            "tahun": 2024,
+        }
     ]
     assert [row["reason"] for row in read_rows(tmp_path / "kept.dropped.jsonl")] == ["error_page", "empty"]
     assert shown.splitlines()[1].split() == ["news", "Latin", "2", "1", "1", "error_page", "1", "controls"]

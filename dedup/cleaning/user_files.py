@@ -1,7 +1,9 @@
-"""Finds the documents that hold a benchmark's questions."""
+"""Reads the texts that the config names: benchmarks, whose questions are then sought, and samples."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from .repairs import repair
 _USUAL_FIELDS = ("question", "soalan", "prompt", "query", "problem", "text", "teks", "sentence", "input", "instruction")
 # Fewer words in a row are found by chance.
 _MIN_WORDS = 5
+_SAMPLE_CHARACTERS, _PIECE_CHARACTERS, _MIN_SAMPLE_CHARACTERS = 1_000_000, 1000, 2000
 
 
 class Questions:
@@ -40,8 +43,20 @@ class Questions:
             yield row, "benchmark", f"holds the question of {self._places[question]}"
 
 
+def read_sample(path: Path) -> list[str]:
+    """The start of a sample's text, in pieces of one size, whether it is one book or many sentences."""
+    text = ""
+    for block in blocks(find_files([path]), "sample"):
+        text += "".join(f"{each}\n" for each in block.read().documents["text"].to_pylist())
+        if len(text) >= _SAMPLE_CHARACTERS:
+            break
+    if len(text) < _MIN_SAMPLE_CHARACTERS:
+        raise UserError(f"The sample {path} has only {len(text):,} characters of text. Give about 100 kB.")
+    return _as_cleaned(re.findall(rf"(?s).{{1,{_PIECE_CHARACTERS}}}\S{{0,40}}", text[:_SAMPLE_CHARACTERS]))
+
+
 def _as_cleaned(texts: list[str]) -> list[str]:
-    return [repair(text, flags)[0] for text, flags in zip(texts, measure(texts).repairs.tolist(), strict=True)]
+    return [repair(text, flags)[0] for text, flags in zip(texts, measure(texts).suspected.tolist(), strict=True)]
 
 
 def _report(benchmark: Benchmark, searched: list[bool]) -> None:

@@ -1,17 +1,69 @@
-"""Tells a page that is a notice (an error, a login wall, a cookie banner) from one that mentions it."""
+"""The fixed rules that drop a document: notice pages, spam, and a profile's limits on length and repetition."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from .vocabularies import sections
+from mallam.config.data import Limits
+
+from .lines import split_lines
+from .measuring import CHARACTERS_PER_WORD, SCRIPTS, Lexicon, Measures, hashed, repeats, word_list
+
+Finding: TypeAlias = tuple[int, str, str]
+"""A document's row, the rule that drops it, and the detail."""
+
+_PHRASE_WORDS = 10
+
+
+def beyond_limits(texts: pa.Array, measures: Measures, limits: Limits) -> Iterator[Finding]:
+    """Each limit that each text breaks, in the order of the rules."""
+    visible, lines = np.maximum(measures.visible, 1), split_lines(texts)
+    in_lines, line_counts = lines.sum_by_text(lines.sizes), np.diff(lines.offsets)
+    repeated_lines = repeats(lines.hashes, lines.offsets[:-1], line_counts, np.ones_like(line_counts), lines.sizes)
+    # Ten Thai letters recur in any long text, so a phrase is longer where a character counts as a word.
+    n = _PHRASE_WORDS * np.array([CHARACTERS_PER_WORD.get(name, 1) for name in SCRIPTS])[measures.script]
+    repeated_phrases = repeats(measures.hashes, measures.first_word, measures.words, n)
+    for rule, values, key in (
+        ("garbled", measures.garbled / visible, "max_garbled"),
+        ("symbols", (measures.visible - measures.letters - measures.digits) / visible, "max_symbols"),
+        ("long_words", measures.in_long_words / visible, "max_long_words"),
+        ("too_short", measures.words, "min_words"),
+        ("too_long", measures.words, "max_words"),
+        ("few_letters", measures.letters / visible, "min_letters"),
+        ("long_lines", in_lines // np.maximum(line_counts, 1), "max_line_length"),
+        ("repeated_lines", repeated_lines / np.maximum(in_lines, 1), "max_repeated_lines"),
+        ("repeated_phrases", repeated_phrases / np.maximum(measures.words - n + 1, 1), "max_repeated_phrases"),
+    ):
+        if (limit := getattr(limits, key)) is not None:
+            for row in np.flatnonzero(values < limit if key.startswith("min_") else values > limit).tolist():
+                yield row, rule, f"{round(values[row].item(), 3)}, and {key} is {limit}"
+
+
+@functools.cache
+def _spam_words() -> Lexicon:
+    return Lexicon([hashed(word_list("spam")[name]) for name in ("gambling", "adult", "selling", "reporting")])
+
+
+def spam(measures: Measures) -> Iterator[Finding]:
+    """Spam is full of its trade's words and urges the reader on. News and medicine have words of their own."""
+    every, distinct = _spam_words().scores(measures)
+    words, selling, reporting = measures.words.clip(1), every[:, 2], every[:, 3]
+    for column, rule in enumerate(("gambling_spam", "adult_spam")):
+        topic = every[:, column]
+        is_dense = (distinct[:, column] >= 3) & (topic >= 0.03 * words) & (topic + selling >= 0.1 * words)
+        is_blunt = (distinct[:, 2] >= 3) | (distinct[:, column] >= 6)
+        for row in np.flatnonzero(is_dense & is_blunt & (topic + selling > 8 * reporting)).tolist():
+            yield row, rule, f"{(topic[row] + selling[row]) / words[row]:.0%} of its words are typical of such spam"
+
 
 _MAX_PAGE_BYTES = 2000
 # A page with this much prose of its own is kept, whatever else it says.
@@ -46,8 +98,10 @@ def _any_of(patterns: Iterable[str]) -> "regex.Pattern[str]":
 
 
 class Notices:
+    """Tells a page that is a notice (an error, a login wall, a cookie banner) from one that mentions it."""
+
     def __init__(self, more: Mapping[str, Sequence[str]], skip: Collection[str] = ()) -> None:
-        lists = {name: [line.replace("'", " ") for line in lines] for name, lines in sections("notices").items()}
+        lists = {name: [line.replace("'", " ") for line in lines] for name, lines in word_list("notices").items()}
         hints = lists.pop("hints")
         self._hints, self._sequels = _any_of(hints), _any_of(hints + lists.pop("sequels"))
         lists["error_page"] += _status_lines()
@@ -57,7 +111,7 @@ class Notices:
         self._phrases = _any_of(patterns)
         self._sieve = "|".join(patterns).replace(" ", r"(?:[^a-z0-9]+)")
 
-    def find(self, texts: pa.Array) -> Iterator[tuple[int, str, str]]:
+    def find(self, texts: pa.Array) -> Iterator[Finding]:
         """(text, rule, phrase) for each text that is a notice."""
         short = np.flatnonzero(pc.binary_length(texts).to_numpy() <= _MAX_PAGE_BYTES)
         if not self._sieve or not len(short):
