@@ -22,10 +22,10 @@ from mallam.config.data import HeldOutConfig
 from mallam.documents import utf8_texts
 from mallam.files import digest_of
 from mallam.inputs import Input, StoredPiece, total_size
+from mallam.languages import with_languages
 from mallam.ledger import committed_sources
 from mallam.stage import Job, Runner
 
-from .languages import with_languages
 from .windows import Window, windows
 
 

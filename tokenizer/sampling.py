@@ -13,10 +13,10 @@ from mallam.documents import utf8_texts
 from mallam.errors import UserError
 from mallam.files import digest_of
 from mallam.inputs import Input, total_size
+from mallam.languages import with_languages
 from mallam.stage import Job, Runner
 
 from .held_out import HeldOut, Rule
-from .languages import with_languages
 from .windows import Window, windows
 
 MAX_REPEATS = 4

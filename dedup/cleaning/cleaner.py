@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from mallam.config.data import CleanConfig, Profile
 from mallam.documents import DROPPED_SCHEMA, SCHEMA, with_column
-from mallam.language_codes import CODE, standard_code
+from mallam.languages import CODE, standard_code
 from mallam.redaction import Redactor, compiled
 
 from . import filters

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mallam.language_codes import CODE, JAWI, UNKNOWN, detect, detectable, standard_code
+from mallam.languages import CODE, JAWI, UNKNOWN, detect, detectable, standard_code
 
 from .measuring import NUMBER, SCRIPTS, WORD, Lexicon, Measures, hashed, word_list
 

@@ -14,7 +14,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from mallam.kernels import UNCOUNTED
-from mallam.language_codes import UNKNOWN
+from mallam.languages import UNKNOWN
 
 from .languages import function_words
 from .measuring import NUMBER, WORD, Measures, repeats

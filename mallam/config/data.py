@@ -189,7 +189,7 @@ class CleanConfig(Section):
         return samples | ({"the sample of good text": self.quality.sample} if self.quality.sample else {})
 
     def check_keep_list(self, place: str, languages: Iterable[str]) -> None:
-        from ..language_codes import check_keep_list
+        from ..languages import check_keep_list
 
         check_keep_list(place, languages, [*self.language_words, *self.language_samples])
 

@@ -14,7 +14,7 @@ from mallam.config import RunConfig
 from mallam.console import Progress, warn
 from mallam.documents import read_part
 from mallam.errors import UserError
-from mallam.language_codes import UNKNOWN
+from mallam.languages import UNKNOWN
 from mallam.ledger import SourceFolder, committed_sources
 from mallam.manifest import PRUNED
 from mallam.readers import blocks, find_files, source_name

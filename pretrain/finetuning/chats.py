@@ -17,7 +17,7 @@ from mallam.config.release import FinetuneConfig
 from mallam.console import Progress, say, warn
 from mallam.errors import UserError
 from mallam.files import atomic_file, describe, write_text
-from mallam.language_codes import UNKNOWN
+from mallam.languages import UNKNOWN
 from mallam.lease import Lease
 from mallam.ledger import Ledger
 from mallam.manifest import MANIFEST, Fingerprint, Manifest

@@ -5,7 +5,7 @@ import pytest
 
 from mallam.dedup.cleaning.measuring import word_list
 from mallam.errors import UserError
-from mallam.language_codes import check_keep_list
+from mallam.languages import check_keep_list
 
 from .samples import CODE, PROSE, cleaned, read_rows, reasons, write_rows
 

@@ -3,9 +3,13 @@
 import functools
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from .console import warn
 from .errors import UserError, nearest_hint
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 UNKNOWN = "und"
 CODE = "code"
@@ -13,6 +17,7 @@ JAWI = "ms-Arab"
 _CLD2_TO_STANDARD = {"un": UNKNOWN, "xxx": UNKNOWN, "zh-Hant": "zh", "iw": "he", "jw": "jv", "sr-ME": "sr"}
 # Where the code that CLD2 uses is not the one that langcodes prefers.
 _SYNONYMS = {"fil": "tl", "nb": "no", "bho": "bh", "tw": "ak", "prs": "fa", "ckb": "ku", "sh": "sr", "cnr": "sr"}
+_OPENING_BYTES = 600
 _REFUSED_BY_CLD2 = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef\ufffe\uffff\U0001fffe-\U0001ffff]")
 
 
@@ -27,6 +32,17 @@ def detect(text: str, *, insist: bool = False, hint: str | None = None) -> str:
         plain = _REFUSED_BY_CLD2.sub(" ", text)
         return UNKNOWN if plain == text else detect(plain, insist=insist, hint=hint)
     return _from_cld2(found[0][1]) if reliable or insist else UNKNOWN
+
+
+def with_languages(table: "pa.Table") -> "pa.Table":
+    """Gives documents that have not been through `clean` a quick `lang`, from how they begin."""
+    from .documents import utf8_texts, with_column
+
+    if not table["lang"].null_count:
+        return table
+    known = zip(table["lang"].to_pylist(), utf8_texts(table), strict=True)
+    labels = [label or detect(text[:_OPENING_BYTES].decode(errors="ignore"), insist=True) for label, text in known]
+    return with_column(table, "lang", labels)
 
 
 @functools.cache
