@@ -164,7 +164,7 @@ def _work_disk(bench: Bench) -> Iterator[list[int]]:
         while not done.wait(0.3):
             with suppress(FileNotFoundError):
                 files = (bench.scratch / ".kept.jsonl.work").rglob("*")
-                samples.append(sum(file.stat().st_size for file in files if "kept." not in file.name))
+                samples.append(sum(file.stat().st_size for file in files if file.name not in ("kept", "dropped")))
 
     threading.Thread(target=sample).start()
     try:
