@@ -2,11 +2,14 @@
 
 A vocabulary of 32,000 is trained at the default settings on the real corpus, less every tenth document and all
 its copies. Those documents are then encoded by it and by Mistral's own tokenizer (`tokenizer.model.v1`, run by
-SentencePiece). A result is our tokens divided by Mistral's.
+SentencePiece). A result is our tokens divided by Mistral's. For `add_tokens`, SmolLM2-135M's tokenizer gains 8,000
+tokens from the Malay and Tamil of the same training text, and is set against itself on the same unseen documents.
 """
 
+import itertools
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from mallam.shards import Encoder
@@ -26,6 +29,15 @@ GROUPS = {
 }
 
 
+def prepare() -> Path:
+    from huggingface_hub import snapshot_download
+
+    folder = ROOT / ".bench" / "smollm2-tokenizer"
+    if not (folder / "tokenizer.json").exists():
+        snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt"], local_dir=folder)
+    return folder
+
+
 def run(bench: Bench) -> list[Figure]:
     seen, unseen = _split(bench)
     usage = measure([*MALLAM, "tokenizer", seen, "--out", bench.scratch / "tokenizer"])
@@ -43,7 +55,26 @@ def run(bench: Bench) -> list[Figure]:
         *figures,
         Figure("Documents that make an exact round trip", 100 * sum(exact) / len(exact), "%", at_least=100),
         Figure("Training time", usage.wall_seconds, "s", note=size),
+        *_added_tokens(bench, unseen),
     ]
+
+
+def _added_tokens(bench: Bench, unseen: dict[str, list[str]]) -> Iterator[Figure]:
+    with (seen := bench.scratch / "own.jsonl").open("w", encoding="utf-8") as file:
+        for _, text in itertools.chain(bench.corpus("ms_*"), bench.corpus("ta_*")):
+            if _is_seen(bench, text):
+                print(json.dumps({"text": text}, ensure_ascii=False), file=file)
+    measure([*MALLAM, "tokenizer", seen, "--use", prepare(), "--add-tokens", 8000, "--out", bench.scratch / "grown"])
+    encoders = Encoder(bench.scratch / "grown"), Encoder(prepare())
+    for name, target in {"Malay news": 0.58, "Tamil": 0.5, "English": 1}.items():
+        ours, theirs = (sum(map(len, encoder.encode(unseen[name]))) for encoder in encoders)
+        note = f"{ours:,} against {theirs:,}"
+        yield Figure(f"{name}, SmolLM2 with 8,000 added tokens against SmolLM2", ours / theirs, "x", None, target, note)
+
+
+def _is_seen(bench: Bench, text: str) -> bool:
+    tenth = zlib.crc32(text.encode()) % 10
+    return tenth == 1 or bool(tenth and not bench.quick)
 
 
 def _split(bench: Bench) -> tuple[Path, dict[str, list[str]]]:
@@ -54,6 +85,6 @@ def _split(bench: Bench) -> tuple[Path, dict[str, list[str]]]:
             for name, (prefixes, _) in GROUPS.items():
                 if tenth == 0 and source.startswith(prefixes):
                     unseen[name].append(text)
-            if tenth == 1 or (tenth and not bench.quick):
+            if _is_seen(bench, text):
                 print(json.dumps({"text": text}, ensure_ascii=False), file=file)
     return seen, unseen

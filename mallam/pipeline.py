@@ -98,7 +98,7 @@ def run_stage(name: str, config: RunConfig, **options: Any) -> None:
 
 def _refuse_outdated_inputs(name: str, config: RunConfig, retrain: bool = False, **_: Any) -> None:
     """Stops a stage that would work on data which the run file no longer describes."""
-    if name == "tokenizer" and (config.tokenizer.use or not (retrain or stage(name).why_outdated(config))):
+    if name == "tokenizer" and (config.tokenizer.is_taken_whole or not (retrain or stage(name).why_outdated(config))):
         return  # it reads no text
     if name not in DATA_STAGES and config.train.shards:
         return

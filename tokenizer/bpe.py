@@ -54,7 +54,8 @@ def train_sentencepiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(unk_token=UNKNOWN, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(*pair) for pair in _ESCAPES])
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_MARKED_WORDS), "isolated")
-    alphabet = _common_characters(texts, (vocab_size - len(SPECIAL_TOKENS) - len(_BYTE_TOKENS)) // 2)
+    common = common_characters(texts, (vocab_size - len(SPECIAL_TOKENS) - len(_BYTE_TOKENS)) // 2)
+    alphabet = sorted({_SPACE_MARK, *common} - {" "})
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[*SPECIAL_TOKENS, *_BYTE_TOKENS],
@@ -73,13 +74,13 @@ def train_sentencepiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def _common_characters(texts: Sequence[str], most: int) -> list[str]:
+def common_characters(texts: Sequence[str], most: int) -> list[str]:
+    """The commonest first."""
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     for start in range(0, len(texts), 1000):
         points = np.frombuffer("".join(texts[start : start + 1000]).encode("utf-32-le"), np.uint32)
         counts += np.bincount(points, minlength=len(counts))
-    common = [chr(point) for point in np.argsort(-counts, kind="stable")[:most] if counts[point] > 1]
-    return sorted({_SPACE_MARK, *common} - {" "})
+    return [chr(point) for point in np.argsort(-counts, kind="stable")[:most] if counts[point] > 1]
 
 
 def save(tokenizer: Tokenizer, folder: Path) -> None:

@@ -20,6 +20,8 @@ def tokenizer(
     sample_size: Annotated[str | None, typer.Option(help="The most text to train on.  [default: 200MB]")] = None,
     temperature: Annotated[float | None, typer.Option(help="Above 1, small languages count for more.")] = None,
     seed: Annotated[int | None, typer.Option(help="Decides the sample.")] = None,
+    use: Annotated[str | None, typer.Option(help="An existing tokenizer to take: a folder or a Hub name.")] = None,
+    add_tokens: Annotated[str | None, typer.Option(help="Tokens to add to that one, learnt from the text.")] = None,
     compare: Annotated[
         list[str] | None, typer.Option(help="Another tokenizer to measure: a folder, a file or a Hub name.")
     ] = None,
@@ -29,10 +31,11 @@ def tokenizer(
     skip_bad_rows: options.SkipBadRowsOption = False,
     workers: options.WorkersOption = None,
 ) -> None:
-    """Train a BPE tokenizer, and measure it on held-out text."""
+    """Train a BPE tokenizer or extend one, and measure it on held-out text."""
     settings = options.given(
         vocab_size=vocab_size, kind=kind, sample_size=sample_size, temperature=temperature, seed=seed, compare=compare
     )
+    settings |= options.given(use=use, add_tokens=add_tokens)
     reading = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     if options.stands_alone(files, out, config, set_):
         from .training import train_tokenizer

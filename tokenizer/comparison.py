@@ -7,12 +7,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from mallam.console import table
+from mallam.console import say, table
 from mallam.errors import UserError
 
 from . import existing
+from .extension import split_limits
 
-OURS = "this"
+OURS, BASE = "this", "base"
 _SHOWN_LANGUAGES = 12
 
 Codec = tuple[Callable[[list[str]], list[list[int]]], Callable[[list[int]], str]]
@@ -87,3 +88,13 @@ def show(rows: Sequence[Mapping[str, Any]]) -> None:
     header = ["held-out text", "tokenizer", "tokens", "bytes a token", "round trip", "ours / theirs"]
     if lines:
         table(header[:columns], [line[:columns] for line in lines])
+
+
+def show_split_limits(rows: Sequence[Mapping[str, Any]], folder: Path, texts: Mapping[str, list[str]]) -> None:
+    """Says for which languages more added tokens would not help."""
+    base = {row["language"]: row["tokens"] for row in rows if row["tokenizer"] == BASE}
+    for language, fewest in split_limits(folder, {name: texts[name] for name in list(base)[:_SHOWN_LANGUAGES]}).items():
+        say(
+            f"The base's split pattern cuts up words in {language}, so no added tokens can bring it below "
+            f"{fewest / base[language]:.2f} of the base's count."
+        )

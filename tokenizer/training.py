@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from mallam.stage import Runner, Sink
 from . import existing
 from .existing import COMPARISON, COMPARISON_FILE, TOKENIZER, label
 
-_OF_TRAINING = ("kind", "sample_size", "temperature", "seed")
+_OF_THE_SAMPLE = ("sample_size", "temperature", "seed")
 
 
 def _make(
@@ -44,14 +43,16 @@ def _make(
     from . import comparison, held_out, sampling
 
     others = {label(name): comparison.load(name) for name in settings.compare}  # fails before the long work
+    if fingerprint is not None and settings.use and settings.add_tokens:
+        others = {comparison.BASE: comparison.load(settings.use), **others}
     with Runner(Sink(folder, TOKENIZER), executor) as runner:
         if fingerprint is not None:
             runner.open("", fingerprint)
         output, names, details = runner.outputs.get(""), list(existing.FILES), {}
         if output and settings.use:
-            names = _take_existing(settings, output.scratch)
+            names = _fetch_base(settings, output.scratch)
         chosen = held_out.choose(runner, [held_out.candidates(each, *split) for each in inputs], languages=True)
-        if output and not settings.use:
+        if output and not settings.is_taken_whole:
             details = _train(sampling.draw_sample(runner, inputs, chosen, settings), settings, output.scratch)
         if output:
             output.add("tokenizer", Part.of(output.scratch, names))
@@ -64,16 +65,25 @@ def _make(
         runner.lease.check()
         write_json(folder / COMPARISON_FILE, COMPARISON.stamped({"compared_with": list(others), "rows": rows}))
     comparison.show(rows)
+    if comparison.BASE in others:
+        comparison.show_split_limits(rows, folder, unseen)
     return rows
 
 
-def _take_existing(settings: TokenizerConfig, folder: Path) -> list[str]:
+def _fetch_base(settings: TokenizerConfig, folder: Path, for_training: bool = True) -> list[str]:
+    """Fetches the tokenizer that `use` names, and refuses one that the other settings do not fit."""
+    from .extension import read_extensible
+
     assert settings.use
-    names = existing.fetch(settings.use, folder)
+    names = existing.fetch(settings.use, folder, for_training)
     if problem := _size_conflict(settings, folder):
         raise UserError(problem)
-    if unused := [key for key in _OF_TRAINING if key in settings.model_dump(exclude_defaults=True)]:
-        warn(f"tokenizer.use takes a tokenizer as it is, so these keys have no effect: {', '.join(unused)}.")
+    if settings.add_tokens:
+        read_extensible(folder)
+    changed = settings.model_dump(exclude_defaults=True)
+    unused = [key for key in ("kind", *_OF_THE_SAMPLE * settings.is_taken_whole) if key in changed]
+    if unused and for_training:
+        warn(f"With tokenizer.use, these keys have no effect: {', '.join(unused)}.")
     return names
 
 
@@ -88,30 +98,38 @@ def _size_conflict(settings: TokenizerConfig, folder: Path) -> str | None:
 
 
 def _train(sample: Mapping[str, list[str]], settings: TokenizerConfig, folder: Path) -> dict[str, Any]:
-    from . import bpe
+    """Trains a new tokenizer into the folder, or extends the one that is there. Returns the manifest's details."""
+    from . import bpe, extension
 
     sizes = {language: sum(len(text.encode()) for text in texts) for language, texts in sample.items()}
-    asked, train = (
-        settings.vocab_size,
-        bpe.train_byte_level if settings.kind == "byte_level" else bpe.train_sentencepiece,
-    )
+    asked, texts = settings.add_tokens or settings.vocab_size, [text for texts in sample.values() for text in texts]
     say(f"Learning {asked:,} tokens from a sample of {human_bytes(sum(sizes.values()))}.")
-    tokenizer = train([text for texts in sample.values() for text in texts], asked)
-    if (size := tokenizer.get_vocab_size()) < asked:
-        warn(f"The text is enough for only {size:,} of the {asked:,} tokens, so the vocabulary has that size.")
-    bpe.save(tokenizer, folder)
-    return {"vocab_size": size, "sample_bytes": sizes}
+    if settings.add_tokens:
+        learnt = extension.extend(folder, texts, asked)
+    else:
+        tokenizer = (bpe.train_byte_level if settings.kind == "byte_level" else bpe.train_sentencepiece)(texts, asked)
+        bpe.save(tokenizer, folder)
+        learnt = tokenizer.get_vocab_size()
+    if learnt < asked:
+        warn(f"The text is enough for only {learnt:,} of the {asked:,} tokens, so the vocabulary is smaller.")
+    added = {"added_tokens": learnt} if settings.add_tokens else {}
+    return {"vocab_size": read_vocabulary(folder).size, "sample_bytes": sizes, **added}
 
 
-def _recorded_settings(settings: TokenizerConfig) -> dict[str, Any]:
-    """What decides the tokenizer, apart from the text."""
-    if settings.use is None:
-        changed = settings.model_dump(mode="json", exclude_defaults=True, exclude={"compare"})
+def _recorded_settings(settings: TokenizerConfig, copied: str | None = None) -> dict[str, Any]:
+    """What decides the tokenizer, apart from the text. `copied` stands for a `use` folder that has gone."""
+    changed = settings.model_dump(mode="json", exclude_defaults=True, exclude={"compare"})
+    if (use := settings.use) is None:
         return {"tokenizer": {"kind": settings.kind, "vocab_size": settings.vocab_size, **changed}}
-    if not isinstance(path := settings.use, Path):
-        return {"tokenizer": {"use": label(path)}}
-    files = [(path if path.is_dir() else path.parent) / name for name in (*existing.FILES, "tokenizer.model")]
-    return {"tokenizer": {"use": f"files {digest_of([describe(f).checksum for f in files if f.is_file()])[:12]}"}}
+    if not isinstance(use, Path):
+        name = label(use)
+    elif copied and not use.exists():
+        name = copied
+    else:
+        files = [(use if use.is_dir() else use.parent) / name for name in (*existing.FILES, "tokenizer.model")]
+        name = f"files {digest_of([describe(file).checksum for file in files if file.is_file()])[:12]}"
+    added = {key: changed[key] for key in ("add_tokens", *_OF_THE_SAMPLE) if key in changed and settings.add_tokens}
+    return {"tokenizer": {"use": name, **added}}
 
 
 def _refuse_replacing(folder: Path, reason: str) -> None:
@@ -141,12 +159,9 @@ def check(config: RunConfig) -> None:
         _refuse_replacing(folder, reason)
     if settings.use and reason:
         existing.locate(settings.use)
-        if "vocab_size" in settings.model_fields_set:  # refused now, not after hours of earlier stages
-            with tempfile.TemporaryDirectory() as scratch:
-                existing.fetch(settings.use, Path(scratch), for_training=False)
-                problem = _size_conflict(settings, Path(scratch))
-            if problem:
-                raise UserError(problem)
+        if settings.add_tokens or "vocab_size" in settings.model_fields_set:
+            with tempfile.TemporaryDirectory() as scratch:  # refused now, not after hours of earlier stages
+                _fetch_base(settings, Path(scratch), for_training=False)
     elif settings.use and (problem := _size_conflict(settings, folder)):
         if not has_checkpoints(config.run_dir):
             raise UserError(problem)
@@ -171,7 +186,11 @@ def run(config: RunConfig, retrain: bool = False) -> None:
         return
     if reason:
         _refuse_replacing(folder, reason)
-    inputs = [] if config.tokenizer.use and not committed_sources(dedup) else stored_inputs(readable_sources(dedup))
+    inputs = (
+        []
+        if config.tokenizer.is_taken_whole and not committed_sources(dedup)
+        else stored_inputs(readable_sources(dedup))
+    )
     fingerprint = Fingerprint(_recorded_settings(config.tokenizer), {each.name: each.digest for each in inputs})
     split = config.pack.held_out, config.data_dir
     _make(folder, fingerprint if reason else None, inputs, config.tokenizer, split, open_executor(config))
@@ -179,12 +198,10 @@ def run(config: RunConfig, retrain: bool = False) -> None:
 
 def _why_remake(config: RunConfig) -> str | None:
     """Only the settings count: a tokenizer stays when its text changes, or when the folder that it came from goes."""
-    folder, use = config.data_dir / "tokenizer", config.tokenizer.use
+    folder = config.data_dir / "tokenizer"
     made = manifest.read_manifest(folder, TOKENIZER)
-    fingerprint = made.fingerprint if made else Fingerprint()
-    copied = made and "use" in fingerprint.settings["tokenizer"]
-    if not (copied and isinstance(use, Path) and not use.exists()):
-        fingerprint = replace(fingerprint, settings=_recorded_settings(config.tokenizer))
+    copied = made.fingerprint.settings["tokenizer"].get("use") if made else None
+    fingerprint = Fingerprint(_recorded_settings(config.tokenizer, copied), made.fingerprint.inputs if made else {})
     return manifest.why_outdated(folder, TOKENIZER, fingerprint)
 
 

@@ -252,8 +252,23 @@ class TokenizerConfig(Section):
     """Decides the sample. It is apart from the run's seed, so that runs can share a tokenizer."""
     use: TokenizerName | None = None
     """An existing tokenizer to take instead of training one: a folder, a Hub name, or a bucket URL."""
+    add_tokens: Count = Field(default=0, ge=0, le=2**19)
+    """Tokens to add to the BPE that `use` names, learnt from the run's text. Its own ids stay as they are."""
     compare: list[TokenizerName] = Field(default_factory=list)
     """Other tokenizers to measure beside this one, on the held-out text."""
+
+    @property
+    def is_taken_whole(self) -> bool:
+        """Whether an existing tokenizer is used as it is, so that no text decides it."""
+        return self.use is not None and not self.add_tokens
+
+    @model_validator(mode="after")
+    def _has_a_base(self) -> Self:
+        if self.add_tokens and self.use is None:
+            raise ValueError("add_tokens extends an existing tokenizer, so name one in `use`")
+        if self.add_tokens and "vocab_size" in self.model_fields_set:
+            raise ValueError("with add_tokens, the size is the base's plus that many; remove vocab_size")
+        return self
 
     @model_serializer(mode="wrap")
     def _without_unused_size(self, dump: Any) -> Any:

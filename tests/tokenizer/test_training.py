@@ -1,7 +1,9 @@
 import json
 import random
+import shutil
 
 import pytest
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from mallam.config.data import HeldOutConfig
 from mallam.errors import UserError
@@ -125,8 +127,6 @@ def test_it_is_never_trained_on_what_pack_holds_out(run_file, cli, sources, samp
 
 
 def test_the_comparison_gives_tokens_bytes_a_token_and_round_trip_by_language(tmp_path, tokenizer, cli):
-    from tokenizers import Tokenizer, normalizers
-
     lossy = Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
     lossy.normalizer = normalizers.Replace("a", "")
     lossy.save(str(other := tmp_path / "lossy.json"))
@@ -185,3 +185,39 @@ def test_an_interrupted_training_does_not_read_its_finished_windows_again(tmp_pa
     train_tokenizer(files, tmp_path / "out", vocab_size=400, workers=1)
     assert contents(tmp_path / "out") == contents(tmp_path / "calm")
     assert not (tmp_path / "out/.passes").exists()
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_added_tokens_are_all_reachable_and_leave_the_base_as_it_was(tmp_path, cli, kind):
+    from transformers import AutoTokenizer
+
+    english, tamil = (write_jsonl(tmp_path / f"{name}.jsonl", rows(name, 60)) for name in ("en", "ta"))
+    train_tokenizer(english, tmp_path / "base", kind=kind, vocab_size=380, workers=1)
+    (tmp_path / "base/manifest.json").unlink()
+    definition = Tokenizer.from_file(str(tmp_path / "base/tokenizer.json"))
+    definition.add_special_tokens(["<|late|>"])  # outside the model's vocabulary, as Qwen's are
+    definition.save(str(tmp_path / "base/tokenizer.json"))
+    flags = "--use", tmp_path / "base", "--add-tokens", 60, "--workers", 1
+    assert "base" in cli("tokenizer", tamil, "--out", tmp_path / "out", *flags).stdout
+    base, grown = Encoder(tmp_path / "base"), Encoder(tmp_path / "out")
+    old, new = base.tokenizer.get_vocab(), grown.tokenizer.get_vocab()
+    assert old.items() <= new.items() and sorted(new.values()) == list(range(len(old) + 60))
+    assert all([piece.id for piece in grown.tokenizer.model.tokenize(t)] == [new[t]] for t in new.keys() - old.keys())
+    assert grown.encode(texts("en", 5, seed=1)) == base.encode(texts("en", 5, seed=1))
+    before, after = (sum(map(len, each.encode(texts("ta", 5, seed=1)))) for each in (base, grown))
+    assert after < before / 3
+    stock, odd = AutoTokenizer.from_pretrained(tmp_path / "out"), [*AWKWARD, *texts("ta", 3)]
+    assert [stock(text, split_special_tokens=True).input_ids[1:] for text in odd] == grown.encode(odd)
+    packed = cli("pack", write_jsonl(tmp_path / "odd.jsonl", odd), "--tokenizer", grown.folder, "--out", tmp_path / "s")
+    assert "gigatoken" not in packed.stderr
+    assert sorted(unpacked(tmp_path / "s", grown.folder, "odd").values()) == sorted(odd)
+
+
+def test_a_split_pattern_that_limits_the_gain_is_named(tmp_path, tokenizer, cli):
+    base = shutil.copytree(tokenizer, tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json"))
+    definition = Tokenizer.from_file(str(base / "tokenizer.json"))
+    definition.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)  # GPT-2's cuts at each vowel sign
+    definition.save(str(base / "tokenizer.json"))
+    files = [write_jsonl(tmp_path / f"{name}.jsonl", rows(name, 40)) for name in ("ms", "ta")]
+    shown = cli("tokenizer", *files, "--out", tmp_path / "out", "--use", base, "--add-tokens", 9, "--workers", 1).stdout
+    assert "cuts up words in ta" in shown and "words in ms" not in shown
