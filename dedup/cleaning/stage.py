@@ -1,6 +1,8 @@
 """The clean stage: documents/ to clean/ in a run, or files to --out. Heavy modules load only when there is work."""
 
+import contextlib
 import os
+import pickle
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +16,7 @@ from mallam.config.data import CleanConfig, Profile
 from mallam.config.load import validated
 from mallam.errors import UserError, nearest_hint
 from mallam.executor import local_executor, open_executor
-from mallam.files import describe, digest_of
+from mallam.files import atomic_file, describe, digest_of
 from mallam.inputs import Input, Paths, Piece, file_inputs, refuse_changed, split_settings, stored_inputs, total_size
 from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, readable_sources
 from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
@@ -28,23 +30,29 @@ from .tally import MIN_DOCUMENTS_TO_COUNT, Tally, print_tallies
 if TYPE_CHECKING:
     from mallam.sinks import Result
 
-    from .cleaner import Cleaner
+    from .cleaner import Cleaner, Learnt
 
 _LEARNT = "what clean learnt from all sources"
+_LEARNT_FOLDER = ".learnt"
+
+
+def _learn(runner: Runner, inputs: Sequence[Input], cleaners: Mapping[str, "Cleaner"]) -> "Learnt":
+    jobs = (Job(each.name, partial(_sample, cleaners[each.name]), each.pieces()) for each in inputs)
+    return cleaners[inputs[0].name].learn(sample for _, sample in runner.map("learning", jobs, total_size(inputs)))
 
 
 def _clean(
-    runner: Runner, inputs: Sequence[Input], cleaners: Mapping[str, "Cleaner"], wanted: Mapping[str, Fingerprint]
+    runner: Runner,
+    inputs: Sequence[Input],
+    cleaners: Mapping[str, "Cleaner"],
+    wanted: Mapping[str, Fingerprint],
+    learnt: Mapping[str, "Learnt"],
 ) -> dict[str, Tally]:
-    """Learns from all the inputs, then cleans and commits the `wanted` ones that are out of date."""
-    sampling = (Job(each.name, partial(_sample, cleaners[each.name]), each.pieces()) for each in inputs)
-    samples = (sample for _, sample in runner.map("learning", sampling, total_size(inputs)))
-    learnt = cleaners[inputs[0].name].learn(samples)
-    digest, tallies = learnt.digest, {}
-    opened = {name for name, fingerprint in wanted.items() if runner.open(name, _with_learnt(fingerprint, digest))}
-    stale = [each for each in inputs if each.name in opened]
+    """Cleans and commits the `wanted` sources that are out of date, and returns their tallies."""
+    opened = {name for name in wanted if runner.open(name, _with_learnt(wanted[name], learnt[name].digest))}
+    stale, tallies = [each for each in inputs if each.name in opened], {}
     jobs = (
-        Job(each.name, partial(_clean_piece, replace(cleaners[each.name], learnt=learnt)), each.pieces())
+        Job(each.name, partial(_clean_piece, replace(cleaners[each.name], learnt=learnt[each.name])), each.pieces())
         for each in stale
     )
     runner.write("clean", jobs, total_size(stale))
@@ -144,16 +152,17 @@ def run(config: RunConfig) -> None:
         for name, source in config.sources.items()
     }
     fingerprints = _fingerprints(config, sources)
-    # What is learnt from new text must not alter the sources that a run in progress trains on.
+    in_progress = has_checkpoints(config.run_dir)  # then what is learnt from new text must not alter the old
     wanted = {
         name: fingerprint
         for name, fingerprint in fingerprints.items()
-        if not has_checkpoints(config.run_dir)
-        or _why_source_outdated(config, name, fingerprint)
-        or (folder / name / PRUNED).exists()
+        if not in_progress or _why_source_outdated(config, name, fingerprint) or (folder / name / PRUNED).exists()
     }
     with Runner(FolderSink(folder), open_executor(config, common.suits_threads(total_size(inputs) or 0))) as runner:
-        _clean(runner, inputs, cleaners, wanted)
+        learnt = _earlier_learnt(folder, wanted) if in_progress else {}
+        if learnt.keys() != wanted.keys():
+            learnt = dict.fromkeys(wanted, _saved(_learn(runner, inputs, cleaners), folder)) | learnt
+        _clean(runner, inputs, cleaners, wanted, learnt)
         print_tallies(tallies := _tallies(config))
         if losses := _losses(config, tallies):
             (folder / MANIFEST).unlink(missing_ok=True)
@@ -163,6 +172,29 @@ def run(config: RunConfig) -> None:
                 "turn a rule off with clean.skip, or accept the loss with --set clean.max_loss=1."
             )
         runner.commit(sources, _stage_fingerprint(fingerprints))
+        used = {_with_stored_learnt(Fingerprint(), folder / name).inputs.get(_LEARNT) for name in sources}
+        for unused in [path for path in folder.glob(f"{_LEARNT_FOLDER}/*") if path.name not in used]:
+            unused.unlink()
+
+
+def _saved(learnt: "Learnt", folder: Path) -> "Learnt":
+    with atomic_file(folder / _LEARNT_FOLDER / learnt.digest) as file:
+        pickle.dump(learnt, file)
+    return learnt
+
+
+def _earlier_learnt(folder: Path, wanted: Mapping[str, Fingerprint]) -> dict[str, "Learnt"]:
+    """What each source was last cleaned with, where nothing but its text has changed since."""
+    found = {}
+    for name, fingerprint in wanted.items():
+        stored = read_manifest(folder / name, DOCUMENTS)
+        if stored is None or (digest := stored.fingerprint.inputs.get(_LEARNT)) is None:
+            continue
+        if set(_with_learnt(fingerprint, digest).changes_since(stored.fingerprint)) <= {f"the text of {name} changed"}:
+            with contextlib.suppress(Exception):  # only a cache: lost, damaged, or of another release
+                if (learnt := pickle.loads((folder / _LEARNT_FOLDER / digest).read_bytes())).digest == digest:
+                    found[name] = learnt
+    return found
 
 
 def _why_source_outdated(config: RunConfig, name: str, fingerprint: Fingerprint) -> str | None:
@@ -254,7 +286,7 @@ def clean(
         wanted[each.name] = with_rules("clean", fingerprint)
     threads = common.suits_threads(sum(file.path.stat().st_size for file in found))
     with Runner(sink, local_executor(workers, threads)) as runner:
-        tallies = _clean(runner, inputs, cleaners, wanted)
+        tallies = _clean(runner, inputs, cleaners, wanted, dict.fromkeys(wanted, _learn(runner, inputs, cleaners)))
         refuse_changed(inputs)
         if loss := _loss_alone(tallies, config.max_loss):
             raise UserError(

@@ -94,12 +94,14 @@ def test_an_interrupted_out_file_is_not_reused_for_other_input(tmp_path, monkeyp
 
 def test_a_weeks_files_in_a_folder_are_packed_for_a_run_in_progress(tmp_path, monkeypatch):
     (folder := tmp_path / "news").mkdir()
-    write_rows(folder / "week-1.jsonl", [article(number) for number in range(20)])
+    # The footer is on too few pages of the first week to be boilerplate, and on enough of both.
+    pages = [{"url": f"https://a.test/{n}", "text": article(n) + "\nIkuti kami di sini" * (n > 17)} for n in range(30)]
+    write_rows(folder / "week-1.jsonl", pages[:20])
     settings = {"tokenizer": {"vocab_size": 400}, "pack": {"context": 64}, "executor": {"workers": 1}}
     config = mallam.RunConfig(run_dir=tmp_path / "run", sources={"news": str(folder)}, **settings)
     mallam.run(config, until="pack")
     train_a_little(config.data_dir, config.run_dir)
-    write_rows(folder / "week-2.jsonl", [article(number) for number in range(20, 30)])
+    write_rows(folder / "week-2.jsonl", pages[20:])
     listings, find_files = [], freshness.find_files
     monkeypatch.setattr(freshness, "find_files", lambda *a, **k: listings.append(a) or find_files(*a, **k))
     assert mallam.run(config, until="pack") == ["scrape", "clean", "dedup", "pack"]
