@@ -1,5 +1,6 @@
 """`mallam run`."""
 
+import contextlib
 from typing import Annotated
 
 import typer
@@ -15,16 +16,18 @@ def run(
     until: Annotated[str | None, typer.Option(help="The last stage to run.", metavar="STAGE")] = None,
 ) -> None:
     """Run every stage that is out of date, in order. The same command resumes after any interruption."""
-    from . import pipeline
+    from . import backup, pipeline
 
     settings = run_config(config, set_)
     if dry_run:
         reasons = pipeline.outdated(settings, pipeline.checked_stages(settings, until))
-        stale = [(name, reason) for name, reason in reasons.items() if reason]
-        if stale:
+        if stale := [(name, reason) for name, reason in reasons.items() if reason]:
             table(["stage", "would run"], stale)
-            return
-    elif pipeline.run(settings, until):
-        say(f"The report is {pipeline.write_report(settings)}")
+        else:
+            say("Everything is up to date.")
         return
-    say("Everything is up to date.")
+    with contextlib.nullcontext() if until else backup.ending(settings), backup.session(settings):
+        if pipeline.run(settings, until):
+            say(f"The report is {pipeline.write_report(settings)}")
+        else:
+            say("Everything is up to date.")

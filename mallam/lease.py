@@ -66,7 +66,12 @@ def _process_space() -> str:
         return ""
 
 
-def _is_over(record: dict[str, Any]) -> bool:
+def this_process() -> dict[str, Any]:
+    """What a holder's record says of it."""
+    return {"host": socket.gethostname(), "pid": os.getpid(), "space": _process_space()}
+
+
+def is_over(record: dict[str, Any]) -> bool:
     if record.get("released"):
         return True
     if not record.get("space") or record["space"] != _process_space():
@@ -81,7 +86,7 @@ def _is_over(record: dict[str, Any]) -> bool:
 def seems_held(folder: Path) -> bool:
     """Whether a writer is at work, judged at once. It trusts the clocks, so it is for display only."""
     record = _read(_claim(folder, latest_attempt(folder)))
-    return bool(record and not _is_over(record) and time.time() - record["time"] < 2 * EXPIRY_SECONDS)
+    return bool(record and not is_over(record) and time.time() - record["time"] < 2 * EXPIRY_SECONDS)
 
 
 class Lease:
@@ -139,7 +144,7 @@ class Lease:
         path = _claim(self.folder, attempt)
         first = record = _read(path)
         started, told = time.monotonic(), False
-        while record is not None and not _is_over(record):
+        while record is not None and not is_over(record):
             if record and record != first:
                 raise UserError(
                     f"{self.folder} is being written by process {record['pid']} on {record['host']}. "
@@ -159,7 +164,7 @@ class Lease:
             self._beat()
 
     def _beat(self) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "space": _process_space()}
+        holder = this_process()
         # Written in place at one length: a full disk cannot silence a holder.
         with (
             self._writing,

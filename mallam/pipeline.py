@@ -1,5 +1,6 @@
 """The stages in order, and which of them must run."""
 
+import contextlib
 import importlib
 import time
 from collections.abc import Iterable, Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, cast
 
+from . import backup, notify
 from .config import RunConfig
 from .config.load import save_config
 from .console import human_seconds, say
@@ -53,7 +55,7 @@ def stage(name: str) -> Stage:
 
 
 def stages_of(config: RunConfig, until: str | None = None) -> list[str]:
-    """The stages of this run. With no sources, it trains on the shards that `data_dir` already holds."""
+    """The stages of this run. With no sources, or restored from its backup, it trains on the shards in `data_dir`."""
     names = list(STAGES)
     if until is not None and until not in STAGES:
         raise UserError(f"There is no stage '{until}'. {nearest_hint(until, STAGES)}")
@@ -61,6 +63,8 @@ def stages_of(config: RunConfig, until: str | None = None) -> list[str]:
     if not config.sources:
         copied = ["tokenizer"] if config.tokenizer.use else []
         names = [name for name in names if name not in DATA_STAGES or name in copied]
+    if backup.has_restored_data(config):
+        names = [name for name in names if name not in DATA_STAGES]
     return [name for name in names if name != "finetune" or config.finetune.enabled]
 
 
@@ -90,10 +94,17 @@ def outdated(config: RunConfig, names: Iterable[str]) -> dict[str, str | None]:
 @listing_once()
 def run_stage(name: str, config: RunConfig, **options: Any) -> None:
     """One stage, as its own command runs it. `options` go to the stage's `run`."""
-    stage(name).check(config)
-    _refuse_outdated_inputs(name, config, **options)
-    announce_missed_changes(config)
-    _run_checked(name, config, **options)
+    notify.check_urls(config)
+    uses_backup = name not in DATA_STAGES
+    session = backup.session(config, [options.get("rollback_to")], beside_training=name in ("eval", "export"))
+    with session if uses_backup else contextlib.nullcontext():
+        stage(name).check(config)
+        if not (uses_backup and backup.has_restored_data(config)):
+            _refuse_outdated_inputs(name, config, **options)
+        announce_missed_changes(config)
+        if uses_backup:
+            backup.data_is_ready(config)
+        _run_checked(name, config, **options)
 
 
 def _refuse_outdated_inputs(name: str, config: RunConfig, retrain: bool = False, **_: Any) -> None:
@@ -126,6 +137,8 @@ def _run_checked(name: str, config: RunConfig, **options: Any) -> None:
         say(f"{name}: up to date")
         return
     save_config(config)
+    if name in DATA_STAGES:
+        backup.forget_restored_data(config)
     _restore_pruned_inputs(name, config)
     say(f"== {name}" + (f": {reason}" if reason else ""))
     started = time.monotonic()
@@ -145,15 +158,21 @@ def _restore_pruned_inputs(name: str, config: RunConfig) -> None:
 @listing_once()
 def run(config: RunConfig, until: str | None = None) -> list[str]:
     """Runs every stage that is out of date, in order, and returns their names."""
-    done, names = [], checked_stages(config, until)
-    announce_missed_changes(config)
-    for name in names:
-        if stage(name).why_outdated(config) is not None:
-            stage(name).check(config)  # again, now that its inputs exist
-            _run_checked(name, config)
-            done.append(name)
-            if name == "train" and stage(name).why_outdated(config):  # stopped on request before its last step
-                break
+    notify.check_urls(config)
+    with backup.session(config):
+        done, names = [], checked_stages(config, until)
+        announce_missed_changes(config)
+        for name in names:
+            if name == "train":
+                backup.data_is_ready(config)
+            if stage(name).why_outdated(config) is not None:
+                stage(name).check(config)  # again, now that its inputs exist
+                _run_checked(name, config)
+                done.append(name)
+                if name == "train" and stage(name).why_outdated(config):  # stopped on request before its last step
+                    break
+        if until == "pack":
+            backup.data_is_ready(config)
     return done
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from mallam import runlog
+from mallam import backup, runlog
 from mallam.config import RunConfig
 from mallam.console import human_bytes, human_seconds, printable
 from mallam.errors import UserError
@@ -18,7 +18,7 @@ from mallam.manifest import Format
 
 from . import charts, history
 from .corpus import corpus
-from .state import current_verdict, status
+from .state import current_verdict, status_of
 
 REPORT = "report.html"
 _MOST_INCIDENTS = 200
@@ -30,11 +30,13 @@ def write_report(config: RunConfig, out: Path | None = None) -> Path:
     out = Path(out or config.run_dir / REPORT)
     if out.exists() and not is_page(out, "a mallam run"):
         raise UserError(f"{out} exists and is not a report of mallam's. Move it, or name another file with --out.")
+    view = backup.view(config)
+    config = view.config
     events = runlog.read_events(config.run_dir)
     values = {
         "name": config.run_dir.name,
         "written": time.time(),
-        "status": status(config),
+        "status": status_of(view),
         "corpus": corpus(config),
         "tokenizer": _stored(config.data_dir / "tokenizer" / "comparison.json", _COMPARISON),
         "training": _training(config, events),

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from mallam import pipeline, runlog
+from mallam import backup, pipeline, runlog
 from mallam.config import RunConfig
 from mallam.console import human_seconds, say, table
 from mallam.errors import UserError
@@ -25,12 +25,41 @@ _FOLDERS = DOCUMENT_FOLDERS | {"pack": "shards", "export": "model", "finetune": 
 
 @listing_once()
 def status(config: RunConfig) -> dict[str, Any]:
-    """{"stages": [...], "training": {...} or None}, as `mallam status --json` prints it."""
-    return {"stages": _stages(config), "training": _training(config)}
+    """What `mallam status --json` prints: `stages`, `training` or None, and `backup` or None."""
+    return status_of(backup.view(config))
+
+
+def status_of(view: backup.View) -> dict[str, Any]:
+    config = view.config
+    running = view.running if view.parts else seems_held(runlog.folder(config.run_dir))
+    training = _training(config, running)
+    saved = training["checkpoint"]["step"] if training and training["checkpoint"] else 0
+    lag = view.backup and {"steps_behind": max(saved - view.backup["step"], 0), "is_source": bool(view.parts)}
+    return {
+        "stages": _stages_in_backup(view) if view.parts else _stages(config),
+        "training": training,
+        "backup": view.backup and lag and view.backup | lag,
+    }
+
+
+def _stages_in_backup(view: backup.View) -> list[dict[str, Any]]:
+    """The stages' files are elsewhere, so this says only whether the backup holds their output."""
+    parts = dict.fromkeys(pipeline.DATA_STAGES, "data") | {"export": "model"}
+    stages, at_work = [], view.running
+    for name in pipeline.stages_of(view.config):
+        trained = name == "train" and view.backup and view.backup["step"] >= view.config.train.steps
+        if trained or parts.get(name, name) in view.parts:
+            stages.append({"name": name, "state": "done", "reason": None})
+        else:
+            state, at_work = "running" if at_work else "out of date", False
+            stages.append({"name": name, "state": state, "reason": "the backup does not hold its output yet"})
+    return stages
 
 
 def _stages(config: RunConfig) -> list[dict[str, Any]]:
-    stages, reasons = [], dict[str, str | None]()
+    restored = pipeline.DATA_STAGES if config.sources and backup.has_restored_data(config) else ()
+    stages: list[dict[str, Any]] = [{"name": name, "state": "done", "reason": None} for name in restored]
+    reasons: dict[str, str | None] = {}
     for name in pipeline.stages_of(config):
         try:
             reasons[name] = pipeline.reason_to_run(config, name, reasons)
@@ -53,7 +82,7 @@ def current_verdict(config: RunConfig, events: list[runlog.Row]) -> tuple[Verdic
     return (diagnose(rows, starts[-1]), rows, starts[-1]) if starts else None
 
 
-def _training(config: RunConfig) -> dict[str, Any] | None:
+def _training(config: RunConfig, running: bool) -> dict[str, Any] | None:
     events = runlog.read_events(config.run_dir)
     if not events:
         return None
@@ -61,7 +90,6 @@ def _training(config: RunConfig) -> dict[str, Any] | None:
     start = _last(events, "start")
     last, recent = rows[-1] if rows else {}, rows[-_RECENT_STEPS:]
     step = (last or start).get("step", 0)
-    running = seems_held(runlog.folder(config.run_dir))
     steps = start.get("steps", config.train.steps) if running else config.train.steps
     spent = next((event for event in reversed(events) if "hours" in event), {})
     checkpoint, verdict = last_checkpoint(events), current_verdict(config, events)
@@ -97,18 +125,28 @@ def _state(events: list[runlog.Row], running: bool) -> str:
 
 def print_status(state: dict[str, Any]) -> None:
     table(["stage", "state", "why"], [tuple(stage.values()) for stage in state["stages"]])
-    if (training := state["training"]) is None:
-        return
-    say()
-    for label, text in _training_lines(training).items():
+    training, lines = state["training"], {"backup": _backup_line(state["backup"])} if state["backup"] else {}
+    if lines := lines | (_training_lines(training) if training else {}):
+        say()
+    for label, text in lines.items():
         if text:
             say(f"{label:<11} {text}")
-    for incident in training["incidents"][-_INCIDENTS_PRINTED:]:
+    for incident in training["incidents"][-_INCIDENTS_PRINTED:] if training else ():
         say(f"{'':<11} {_ago(incident['time'])}: {incident['text']}")
 
 
 def _ago(moment: float) -> str:
     return f"{human_seconds(max(time.time() - moment, 0))} ago"
+
+
+def _backup_line(held: dict[str, Any]) -> str:
+    what = f"holds step {held['step']:,}" if held["step"] else "holds no checkpoint"
+    lag = f", {held['steps_behind']:,} steps behind the last save" if held["steps_behind"] else ""
+    written = f"; last written {_ago(held['time'])}" if held["time"] else ""
+    source = " All that is shown was read from it." if held["is_source"] else ""
+    return f"{held['url']} {what}{lag}{written}.{source}" + (
+        f" It is failing: {held['problem']}" if held["problem"] else ""
+    )
 
 
 def _training_lines(run: dict[str, Any]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from .data import CleanConfig, DedupConfig, PackConfig, TokenizerConfig
 from .k8s import K8sConfig
 from .release import EvalConfig, ExportConfig, FinetuneConfig
 from .sources import CrawlConfig, Sources
-from .train import CheckpointConfig, ModelConfig, PlanConfig, TrainConfig, WandbConfig
+from .train import CheckpointConfig, Location, ModelConfig, PlanConfig, TrainConfig, WandbConfig
 
 
 class ExecutorConfig(Section):
@@ -41,6 +41,10 @@ class RunConfig(Section):
     """Where the run's checkpoints, logs and model go; by default `runs/NAME` beside the run file NAME.yaml."""
     data_dir: ConfigPath = Path()
     """Where the data stages write; by default `run_dir`. Runs that name the same one share its shards."""
+    backup: Location | None = None
+    """A bucket's URL, or another folder, that gets a copy of the run. A new machine resumes from it."""
+    on_end: str | None = None
+    """A shell command, such as `sudo poweroff`, for when `mallam run` has ended for good and the backup is whole."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the initial weights and the data order."""
     sources: Sources = Field(default_factory=dict)

@@ -6,18 +6,24 @@ causes it, or waits while `FaultyRun` sees the marker and acts on the launcher o
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mallam import backup
+from mallam.backup.store import read_snapshot
+from mallam.buckets import Bucket, open_bucket
 from mallam.config import RunConfig, load_config
 from mallam.config.load import SAVED_CONFIG, save_config
 from mallam.errors import RunError, UserError
 from mallam.files import read_json, write_json, write_text
+from mallam.retry import wait_until
 
 from ..checkpoints import find_checkpoint, rank_file
 from ..launch.launcher import launch
@@ -32,6 +38,7 @@ PLAN, OUTPUT = "faults.json", "output.log"
 _ENTRY = "mallam.pretrain.drill.faults:run_rank"
 _DEADLINE_S = 3600.0  # workers may have to come up first; a run that is stuck ends itself sooner
 _LEAVING_S = 120.0
+_IN_UPLOAD, _CUT = "machine-in-upload", "cut-upload"
 _POISONED_RATE = 1.0
 _SIGNALS = {"kill": signal.SIGKILL, "corrupt": signal.SIGKILL, "freeze": signal.SIGSTOP, "notice": signal.SIGTERM}
 _NODE_FAULTS = {
@@ -85,6 +92,8 @@ class FaultyRun:
             self._launcher.kill()
             self._launcher.wait()
             self._start()
+        elif name.startswith("machine"):
+            self._lose_machine(name)
         elif self._cluster and name == "head":
             self._cluster.kill_head()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -95,6 +104,37 @@ class FaultyRun:
         elif self._cluster and name in _NODE_FAULTS:
             for act in _NODE_FAULTS[name]:
                 act(self._cluster)
+
+    def _lose_machine(self, name: str) -> None:
+        """Kills everything and deletes the run folder: once the last save is backed up, or while it is uploaded."""
+        run_dir, bucket = self._config.run_dir, open_bucket(str(self._config.backup))
+        if name == _IN_UPLOAD:
+            wait_until(marker(run_dir, _CUT).exists, _LEAVING_S)
+        else:
+            wait_until(lambda: read_snapshot(bucket).step == find_checkpoint(run_dir).step, _LEAVING_S, every_s=0.5)
+        self._launcher.kill()  # its ranks end with it
+        self._launcher.wait()
+        for path in run_dir.iterdir():
+            if path.name not in (PLAN, OUTPUT, marker(run_dir, name).parent.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._start()
+
+
+def _hang_in_upload(config: RunConfig) -> None:
+    """Makes the upload of the last checkpoint before `_IN_UPLOAD` stop after half of a file."""
+    step = dict(read_json(config.run_dir / PLAN)).get(_IN_UPLOAD)
+    if step is None or marker(config.run_dir, _CUT).exists():
+        return
+    upload, checkpoint = Bucket.upload, f"/step-{step - step % config.checkpoint.every_steps}-"
+
+    def upload_half(bucket: Bucket, key: str, source: Path | bytes) -> None:
+        if checkpoint in key and isinstance(source, Path):
+            upload(bucket, key, source.read_bytes()[: source.stat().st_size // 2])
+            write_text(marker(config.run_dir, _CUT), str(time.time()))
+            threading.Event().wait()
+        upload(bucket, key, source)
+
+    Bucket.upload = upload_half  # type: ignore[assignment]
 
 
 def run_rank(job: Job, rank: RankState) -> Outcome:
@@ -166,9 +206,16 @@ def flip_a_bit(path: Path) -> None:
         file.write(bytes([last ^ 1]))
 
 
+def _main(config: RunConfig) -> None:
+    _hang_in_upload(config)
+    with backup.session(config):
+        backup.data_is_ready(config)
+        launch(Task(config, entry=_ENTRY), prepare=lambda lease: None)
+
+
 if __name__ == "__main__":
     try:
-        launch(Task(load_config(sys.argv[1]), entry=_ENTRY), prepare=lambda lease: None)
+        _main(load_config(sys.argv[1]))
     except (RunError, UserError) as error:
         print(error, file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 2))

@@ -86,7 +86,7 @@ def _trial(config: RunConfig, folder: Path) -> RunConfig:
         "wandb": {"mode": "disabled"},
     }
     sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
-    return config.model_copy(update=sections | {"run_dir": folder})
+    return config.model_copy(update=sections | {"run_dir": folder, "backup": None})
 
 
 def _projection(config: RunConfig, step_s: float, workers: int, save: runlog.Row) -> str:

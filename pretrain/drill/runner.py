@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mallam import ray_runtime
+from mallam.buckets import is_url, open_bucket
 from mallam.config import RunConfig
 from mallam.config.load import validated
 from mallam.console import say, table
@@ -49,6 +50,8 @@ def run_drill(config: RunConfig, names: Sequence[str], keep: bool) -> None:
             if cluster:
                 cluster.reset()
             small = _shrunken(config, folder / name, folder / "data", not theirs, _SETTINGS.get(name, {}))
+            if name == "machine":
+                small = stack.enter_context(_with_backup(small, config))
             return FaultyRun(small, plan, cluster).run()
 
         if train("unbroken", "the unbroken run", ()) != 0:
@@ -81,6 +84,21 @@ def scratch_folder(config: RunConfig, keep: bool) -> Iterator[Path]:
             say(f"The logs are in {folder}.")
         else:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _with_backup(small: RunConfig, config: RunConfig) -> Iterator[RunConfig]:
+    """The small run with its data in its own folder, and a backup: in the run's own bucket, if it has one."""
+    scratch = small.run_dir.parent
+    shutil.copytree(small.data_dir, small.run_dir)
+    in_bucket = config.backup and is_url(config.backup)
+    bucket = open_bucket(f"{config.backup}/{scratch.name}" if in_bucket else scratch / "backup")
+    bucket.sizes()  # for its errors
+    try:
+        yield small.model_copy(update={"data_dir": small.run_dir, "backup": bucket.url})
+    finally:
+        for key in bucket.sizes() if in_bucket else ():
+            bucket.delete(key)
 
 
 def _chosen(names: Sequence[str]) -> list[Fault]:

@@ -35,6 +35,12 @@ FAULTS = (
     Fault("freeze", "frozen rank", (("freeze", 11),), "stalled"),
     Fault("poison", "poisoned batch", (("poison", 14),), "rollback"),
     Fault("driver", "driver killed", (("driver", 11),), "launch"),
+    Fault(
+        "machine",
+        "machine lost three times",
+        (("machine", 7), ("machine-in-upload", 14), ("machine-again", 22)),
+        "launch",
+    ),
     Fault("drain", "node drained", (("drain", 11),), "evicted", needs="own nodes"),
     Fault("resize", "shrink and grow", (("shrink", 7), ("grow", 15)), "resize", needs="own nodes"),
     Fault("head", "head lost", (("head", 11),), "launch", needs="own nodes"),

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from mallam import runlog
+from mallam.buckets import open_bucket
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.drill import verdict
 from mallam.pretrain.drill.faults import marker
@@ -39,6 +41,18 @@ def test_the_drill_prints_its_table_and_leaves_the_run_alone(tiny_run, cli):
     assert re.search(r"poisoned batch .* ok", output)
     assert "Not caused without Ray: node drained" in output
     assert [path.name for path in tiny_run.dir.iterdir()] == ["run.yaml"]
+
+
+@pytest.mark.slow
+def test_a_run_outlives_three_machines_through_its_bucket(tiny_run, cli, s3_bucket):
+    output = cli("drill", "-c", tiny_run.set(backup=f"{s3_bucket}/run").file, "--fault", "machine", "--keep").stdout
+    assert re.search(r"machine lost three times .* none: bit-identical +ok", output)
+    (folder,) = tiny_run.dir.glob("drill-*/machine")
+    assert re.findall(r"Restored step (\d+)", (folder / "output.log").read_text()) in (
+        ["4", step, "20"] for step in "48"
+    )
+    assert marker(folder, "cut-upload").exists() and not open_bucket(s3_bucket).sizes()
+    assert [row["step"] for row in runlog.standing(runlog.read_metrics(folder))] == list(range(1, 25))
 
 
 @pytest.mark.slow

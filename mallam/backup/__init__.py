@@ -1,0 +1,194 @@
+"""A run's second home, in a bucket or another folder, and the command that runs when the run has ended.
+
+`session` wraps the stages: it restores what the run folder lacks, uploads in the background, and finishes uploading.
+"""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import notify
+from ..buckets import Unavailable, open_bucket
+from ..config import RunConfig
+from ..console import harmless_writes, say, warn
+from ..errors import RunError, UserError
+from ..files import digest_of, expand_home, read_json, write_text
+from ..lease import Lease, seems_held
+from ..manifest import MANIFEST
+from ..retry import retry, wait_until
+from ..runlog import EXIT_STATUS
+from . import store
+from .restore import forget_restored_data as forget_restored_data
+from .restore import has_restored_data as has_restored_data
+from .restore import is_ahead, record_data
+from .store import FOLDER, BackupError
+from .upload import STATUS, Uploader
+
+FINAL_PATIENCE_S = 600.0  # of a bucket that is down, when the run has ended for good
+VIEW_RETRY_S = 5.0
+_VIEWED = (MANIFEST, "comparison.json")
+_ENDINGS = {EXIT_STATUS["budget"]: "budget", EXIT_STATUS["gave_up"]: "gave_up"}
+_uploaders: dict[Path, Uploader] = {}
+
+
+@contextlib.contextmanager
+def session(config: RunConfig, steps: Sequence[int | None] = (), beside_training: bool = False) -> Iterator[None]:
+    """Back the run up for the length of the block. `steps` name checkpoints that the block needs.
+
+    With `beside_training`, a command that is already backing this folder up is left to it, and not refused.
+    """
+    folder = config.run_dir / FOLDER
+    if not config.backup or config.run_dir in _uploaders or (beside_training and seems_held(folder)):
+        yield
+    elif not _is_first_rank():
+        _wait_for_first_rank(config)
+        yield
+    else:
+        uploader = Uploader(config, [step for step in (*steps, config.export.step) if step])
+        with Lease(folder), contextlib.ExitStack() as stack:
+            stack.callback(notify.flush)
+            stack.callback(uploader.close)
+            uploader.start()
+            _uploaders[config.run_dir] = uploader
+            stack.callback(_uploaders.pop, config.run_dir)
+            stack.push(lambda _, error, __: _finish(config, uploader, error))
+            yield
+
+
+def data_is_ready(config: RunConfig) -> None:
+    """Called once the data stages are known to be up to date."""
+    if (uploader := _uploaders.get(config.run_dir)) is None:
+        return
+    if uploader.fatal:
+        raise uploader.fatal
+    record_data(config)
+    uploader.data_is_ready = True
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def _wait_for_first_rank(config: RunConfig) -> None:
+    while not wait_until((config.run_dir / STATUS).exists, 120, every_s=0.5):
+        if not seems_held(config.run_dir / FOLDER):
+            raise Unavailable(f"Rank 0 has not opened the backup {config.backup}. Its own output says why.")
+
+
+def _outcome(error: BaseException | None) -> str | None:
+    """done, budget or gave_up; None if the run has not ended for good."""
+    if error is None:
+        return "done"
+    if isinstance(error, SystemExit):
+        return _ENDINGS.get(error.code) if isinstance(error.code, int) else None
+    if isinstance(error, UserError | BackupError) or not isinstance(error, Exception):
+        return None
+    return _ENDINGS.get(getattr(error, "exit_status", EXIT_STATUS["gave_up"]))
+
+
+def _finish(config: RunConfig, uploader: Uploader, error: BaseException | None) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        return
+    with harmless_writes():
+        say(f"Finishing the backup to {config.backup}. Ctrl-C leaves the rest to the next run.")
+    try:
+        uploader.finish(FINAL_PATIENCE_S if _outcome(error) else 0)
+    except Exception as failure:
+        message = f"The backup is not whole; the same command completes it. {failure}"
+        if failure is uploader.fatal:
+            raise BackupError(str(failure)) from None
+        if _outcome(error):
+            message = f"{error}\n{message}" if isinstance(error, Exception) else message
+            notify.notify(config, message, {"event": "backup", "time": time.time()})
+            raise (Unavailable if isinstance(failure, Unavailable) else BackupError)(message) from failure
+        with harmless_writes():
+            warn(message)
+
+
+@contextlib.contextmanager
+def ending(config: RunConfig) -> Iterator[None]:
+    """Run `on_end` if the block ends the run for good. It goes around `session`, which fails unless it is whole."""
+    try:
+        yield
+    except BaseException as error:
+        if outcome := _outcome(error):
+            _run_on_end(config, outcome, error)
+        elif config.on_end and isinstance(error, UserError | BackupError):
+            notify.notify(config, f"The run failed, and on_end was not run. {error}", {"event": "on_end"})
+            notify.flush()
+        raise
+    _run_on_end(config, "done", None)
+
+
+def _run_on_end(config: RunConfig, outcome: str, error: BaseException | None) -> None:
+    """Once for an ending, or a machine that is booted to look at its results would power off again."""
+    if not config.on_end or not _is_first_rank():
+        return
+    mark = config.run_dir / FOLDER / "ended"
+    saves = sorted(path.parent.name for path in config.run_dir.glob(f"train/checkpoints/*/{MANIFEST}"))
+    state = digest_of([outcome, saves, config.model_dump(mode="json")])
+    if outcome != "gave_up" and mark.exists() and mark.read_text() == state:
+        say("on_end has already been run for this ending.")
+        return
+    with harmless_writes():
+        if outcome == "gave_up":  # the command may end this process before the error is printed
+            warn(f"The run has given up: {error}")
+        say(f"Running on_end: {config.on_end}")
+    with contextlib.suppress(OSError):  # a full disk must not keep the bill running
+        write_text(mark, state)  # before, since the command may not return
+    variables = {"MALLAM_OUTCOME": outcome, "MALLAM_RUN_DIR": str(config.run_dir)}
+    if (status := subprocess.run(config.on_end, shell=True, env=os.environ | variables).returncode) > 0:
+        mark.unlink(missing_ok=True)
+        message = f"on_end failed with status {status}, so the machine may still be running: {config.on_end}"
+        notify.notify(config, message, {"event": "on_end"})
+        notify.flush()
+        raise RunError(message) from error
+
+
+@dataclass(frozen=True)
+class View:
+    """A run as `status` and `report` see it: its own folder, or the small files of its backup."""
+
+    config: RunConfig
+    backup: dict[str, Any] | None = None
+    """url, the step and time that the backup holds, and its problem, if any."""
+    parts: frozenset[str] = field(default_factory=frozenset)
+    """What the backup holds, if the view is of the backup."""
+    running: bool = False
+
+
+def view(config: RunConfig) -> View:
+    """The run folder if it is at least as far as the backup, or else a copy of the backup's logs and manifests."""
+    if not config.backup:
+        return View(config)
+    status = config.run_dir / STATUS
+    noted = {"url": str(config.backup), "step": 0, "time": None, "problem": None}
+    noted |= read_json(status) if status.exists() else {}
+    if seems_held(config.run_dir / FOLDER):
+        return View(config, noted)
+    try:  # the writer may retire a snapshot's logs while they are read
+        return retry(lambda: _view_of_backup(config), on=BackupError, timeout_s=VIEW_RETRY_S, first_pause_s=0.5)
+    except (RunError, UserError) as error:
+        if not (config.run_dir / store.EVENTS).exists():
+            raise
+        return View(config, noted | {"problem": str(error)})
+
+
+def _view_of_backup(config: RunConfig) -> View:
+    bucket = open_bucket(str(config.backup))
+    bucket.retry_s = VIEW_RETRY_S
+    snapshot, (_, writer) = store.read_snapshot(bucket), store.newest_writer(bucket)
+    backup = {"url": bucket.url, "step": snapshot.step, "time": snapshot.time or None, "problem": writer.get("problem")}
+    if is_ahead(config, snapshot):
+        return View(config, backup)
+    cache = expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mallam" / "backups" / digest_of(bucket.url)
+    copy = config.model_copy(update=dict.fromkeys(("run_dir", "data_dir"), cache / config.run_dir.name))
+    small = [stored for stored in snapshot.parts.get(store.DATA, ()) if stored.name.endswith(_VIEWED)]
+    store.replace_copy(bucket, copy, [*small, *snapshot.parts.get("eval", ()), *snapshot.parts.get(store.LOGS, ())])
+    running = not writer.get("released") and time.time() - writer.get("time", 0) < 2 * store.EXPIRY_S
+    return View(copy, backup, frozenset(snapshot.parts), running)
