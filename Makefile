@@ -1,4 +1,4 @@
-# make demo | test | test-all | lint | bench
+# make demo | test | test-all | lint | bench | gpu-check | gpu-bundle
 # make scrape | clean-text | dedup | tokenizer | pack | train | eval | export | report | all | deploy CONFIG=configs/x.yaml
 
 PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || echo python3)
@@ -12,6 +12,8 @@ BENCH ?=
 TESTS ?=
 # Put before whatever starts Ray, a crawl or a server in tests and benchmarks: a network sandbox, say.
 SANDBOX ?=
+# The Python of the machine that the GPU bundle is for.
+BUNDLE_PYTHON ?= 3.12
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --disable-pip-version-check -c constraints.txt
@@ -21,7 +23,7 @@ INSTALLED := $(VENV)/installed
 INSTALLED_DEV := $(VENV)/installed-dev
 STAGES := scrape dedup tokenizer pack train finetune eval export report plan drill status
 
-.PHONY: demo install install-dev test test-slow test-all lint docs bench bench-train clean-text all deploy undeploy kustomize
+.PHONY: demo install install-dev test test-slow test-all lint docs bench bench-train gpu-check gpu-bundle test-gpu-bundle clean-text all deploy undeploy kustomize
 .PHONY: $(STAGES)
 
 demo: $(INSTALLED)
@@ -84,3 +86,15 @@ bench: $(INSTALLED_DEV)
 
 bench-train: $(INSTALLED)
 	$(SANDBOX) $(BIN)/python -m benchmarks train --data "$(DATA)"
+
+gpu-check: $(INSTALLED)
+	$(SANDBOX) $(BIN)/python -m benchmarks.gpu_check
+
+gpu-bundle: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_bundle build/gpu-bundle $(BUNDLE_PYTHON)
+
+# Runs the bundle as a cluster's node would. It downloads torch with CUDA, about 3 GB.
+test-gpu-bundle: gpu-bundle
+	python$(BUNDLE_PYTHON) -m venv --clear .tools/gpu-node
+	.tools/gpu-node/bin/pip install -q --disable-pip-version-check "torch==2.11.*" "transformers==5.17.*"
+	PYTHON=.tools/gpu-node/bin/python $(SANDBOX) sh build/gpu-bundle/run.sh

@@ -32,6 +32,8 @@ class Setup:
     """Rows hold many documents, and not one."""
     warm_steps: int = 1
     timed_steps: int = 3
+    profiled: bool = False
+    """One more step, of ours, is profiled."""
 
 
 @dataclass(frozen=True)
@@ -42,26 +44,42 @@ class Result:
     estimated_bytes: int
     precision: str
     mfu: float | None
+    kernel_seconds: dict[str, float]
+    """Of the profiled step: a GPU's kernels, or else operators."""
+
+
+def torchrun(workers: int) -> list[Any]:
+    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", workers, *address]
+
+
+def rank_environment(processes: int) -> dict[str, str]:
+    threads = max(1, len(os.sched_getaffinity(0)) // processes)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
 
 
 def timed_run(setup: Setup, scratch: Path) -> Result:
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", setup.workers]
-    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    threads = max(1, len(os.sched_getaffinity(0)) // setup.workers)
-    environment = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    measure([*launcher, *address, "-m", __name__, json.dumps(asdict(setup)), scratch], environment)
+    measure(
+        [*torchrun(setup.workers), "-m", __name__, json.dumps(asdict(setup)), scratch], rank_environment(setup.workers)
+    )
     return Result(**json.loads((scratch / "result.json").read_text()))
+
+
+def random_batch(rows: int, context: int, vocab_size: int, seed: int, median_length: int | None) -> SimpleNamespace:
+    """Rows of documents of log-normal length, or with no `median_length`, of one document each."""
+    random = np.random.default_rng(seed)
+    ids = random.integers(4, vocab_size, (rows, context))
+    positions = np.tile(np.arange(context), (rows, 1))
+    for row in positions if median_length else ():
+        for start in np.cumsum(random.lognormal(np.log(median_length), 1, context)).astype(int):
+            row[start:] = np.arange(max(0, context - start))
+    return SimpleNamespace(input_ids=ids, position_ids=positions, labels=np.where(positions == 0, -100, ids))
 
 
 def _batch(setup: Setup, rows: int, seed: int) -> SimpleNamespace:
     """Speed depends on the documents' lengths, not on their words."""
-    random = np.random.default_rng(seed)
-    ids = random.integers(4, VOCAB_SIZE, (rows, setup.context))
-    positions = np.tile(np.arange(setup.context), (rows, 1))
-    for row in positions if setup.packed else ():
-        for start in np.cumsum(random.lognormal(np.log(400), 1, setup.context)).astype(int):
-            row[start:] = np.arange(max(0, setup.context - start))
-    return SimpleNamespace(input_ids=ids, position_ids=positions, labels=np.where(positions == 0, -100, ids))
+    return random_batch(rows, setup.context, VOCAB_SIZE, seed, 400 if setup.packed else None)
 
 
 def _now() -> float:
@@ -72,17 +90,29 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _ours(setup: Setup, config: Any) -> tuple[list[float], int]:
+def _ours(setup: Setup, config: Any) -> tuple[list[float], int, dict[str, float]]:
+    import torch
+
     from mallam.pretrain.engine import Engine
+
+    def train(step: int) -> None:
+        engine.gradients(_batch(setup, setup.rows, step * setup.workers + engine.rank))
+        engine.apply(engine.learning_rate(step))
 
     engine = Engine(config, vocab_size=VOCAB_SIZE, context=setup.context)
     ends, peak = [], 0
     for step in range(1, config.train.steps + 1):
-        engine.gradients(_batch(setup, setup.rows, step * setup.workers + engine.rank))
-        engine.apply(engine.learning_rate(step))
+        train(step)
         peak = max(peak, engine.timings()["peak_memory_bytes"])
         ends.append(_now())
-    return ends, peak
+    if not setup.profiled:
+        return ends, peak, {}
+    with torch.profiler.profile(acc_events=True) as profile:
+        train(config.train.steps)
+        _now()
+    events = [event for event in profile.key_averages() if not event.is_user_annotation]
+    kernels = {event.key: event.self_device_time_total / 1e6 for event in events if event.device_type.name == "CUDA"}
+    return ends, peak, kernels or {event.key: event.self_cpu_time_total / 1e6 for event in events}
 
 
 def _trainer(setup: Setup, config: Any, job: Any, tuning: Any) -> list[float]:
@@ -167,13 +197,15 @@ def _measure(setup: Setup, scratch: Path) -> None:
     optimizer = choose_recipe(config.train, steps, shape, continued=False).optimizer
     job = Job(shape, setup.context, batch, optimizer, setup.workers, group.smallest_device(device))
     tuning = choose_tuning(config.train, job)
-    ends, peak = _ours(setup, config) if setup.kind == "ours" else (_trainer(setup, config, job, tuning), 0)
+    ends, peak, kernels = (
+        _ours(setup, config) if setup.kind == "ours" else (_trainer(setup, config, job, tuning), 0, {})
+    )
     step_seconds = statistics.median(end - start for start, end in pairwise(ends[setup.warm_steps - 1 :]))
     rate, peak_flops = batch * setup.context / step_seconds, job.device.peak_flops
     mfu = rate * shape.flops_per_token(setup.context) / (peak_flops * setup.workers) if peak_flops else None
     peak = max(group.from_all_ranks(max(peak, group.peak_memory(device))))
     if dist.get_rank() == 0:
-        result = Result(rate, peak, estimate_memory(job, tuning).total, tuning.precision, mfu)
+        result = Result(rate, peak, estimate_memory(job, tuning).total, tuning.precision, mfu, kernels)
         (scratch / "result.json").write_text(json.dumps(asdict(result)))
     HostGroup().close()
     dist.destroy_process_group()

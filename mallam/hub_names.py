@@ -9,6 +9,7 @@ from .errors import UserError
 from .files import expand_home, is_url
 
 HUB_PREFIX = "hf://"
+_DOWNLOADS = "hub-downloads"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # `runs/first`, typed in the wrong working folder, has the shape of a Hub name and nothing nearby to give it away.
 _USUAL_FOLDER = re.compile(r"(run|model|tokenizer|checkpoint|out|output|data|dataset|corpus|export|tmp)s?|corpora")
@@ -39,6 +40,16 @@ def existing_folder_or_hub_name(name: str | Path, base: Path | None = None) -> P
         on_hub = HUB_PREFIX + (str(name) if HUB_NAME.fullmatch(str(name)) else "owner/name")
         raise UserError(f"{found} does not exist. Fix the path, or write {on_hub} if you mean the Hugging Face Hub.")
     return found
+
+
+def download_folder(data_dir: Path, name: str) -> Path:
+    """Returns where a run keeps a model from the Hub: with its data, which every worker can read."""
+    return data_dir / _DOWNLOADS / name
+
+
+def downloaded_name(folder: Path) -> str | None:
+    """Returns the Hub name behind a `download_folder`, or None for any other folder."""
+    return "/".join(folder.parts[-2:]) if folder.parts[-3:-2] == (_DOWNLOADS,) else None
 
 
 def _could_be_local(name: str, base: Path) -> bool:

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
-from .base import ConfigPath, Section
+from ..hub_names import HUB_PREFIX, download_folder, folder_or_hub_name
+from .base import ConfigPath, Section, resolve_path
 from .data import CleanConfig, DedupConfig, PackConfig, TokenizerConfig
 from .k8s import K8sConfig
 from .release import EvalConfig, ExportConfig, FinetuneConfig
@@ -71,4 +72,15 @@ class RunConfig(Section):
     def _data_beside_run(cls, value: Any) -> Any:
         if isinstance(value, dict) and value.get("data_dir") is None and "run_dir" in value:
             return {**value, "data_dir": value["run_dir"]}
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _base_from_the_hub(cls, value: Any) -> Any:
+        """Replaces an hf:// name in `model.init_from` by the folder that it is downloaded to."""
+        model = value.get("model") if isinstance(value, dict) else None
+        base = model.get("init_from") if isinstance(model, dict) else None
+        if isinstance(base, str) and base.startswith(HUB_PREFIX) and isinstance(name := folder_or_hub_name(base), str):
+            data_dir = resolve_path(value.get("data_dir") or value.get("run_dir") or ".")
+            return {**value, "model": {**value["model"], "init_from": download_folder(data_dir, name)}}
         return value

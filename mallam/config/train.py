@@ -63,8 +63,8 @@ class ModelConfig(Section):
     max_positions: PositiveInt = 32_768
     """The longest text that the exported model declares it accepts."""
     init_from: ConfigPath | None = None
-    """The folder of a Mistral, Llama, Qwen2, Qwen3, Gemma or Gemma 3 text model to continue; its config.json decides
-    the keys above, though `sliding_window` may replace a Mistral's or a Llama's window."""
+    """A Mistral, Llama, Qwen2, Qwen3, Gemma or Gemma 3 text model to continue, as a folder or hf://owner/name; its
+    config.json decides the keys above, though `sliding_window` may replace a Mistral's or a Llama's window."""
 
     @model_validator(mode="before")
     @classmethod
@@ -395,7 +395,7 @@ class PlanConfig(Section):
     gpu: str = "a100-80gb"
     """The GPU to plan for, such as a100-80gb, h100 or l4."""
     mfu: float = Field(default=0.4, gt=0, le=1)
-    """The share of the GPU's peak that a step reaches; `make bench-train` measures it."""
+    """The share of the GPU's peak that a step reaches; `make gpu-check` measures it."""
     link_gbps: PositiveFloat = 25.0
     """Gigabits a second from a node to the others, over all its adapters; `mallam drill --preflight` measures it."""
     gpus_per_node: PositiveInt | None = None

@@ -10,6 +10,7 @@ from typing import Any, Self
 from mallam.config import RunConfig
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
+from mallam.hub_names import downloaded_name
 
 TRANSFORMERS_NAMES = {
     "hidden_size": "hidden_size",
@@ -149,6 +150,7 @@ def _identity(family: str) -> dict[str, Any]:
 
 
 def _continued_config(model: ModelConfig, folder: Path, vocab_size: int, context: int) -> dict[str, Any]:
+    download_base(folder, with_weights=False)
     found = pretrained_config(folder)
     for key, wanted in model.stated_sizes().items():
         if (actual := found[TRANSFORMERS_NAMES[key]]) != wanted:
@@ -224,16 +226,40 @@ def check_base(config: RunConfig) -> None:
     """Refuses, before any data work, a base model that training would refuse after it."""
     if (base := config.model.init_from) is None:
         return
-    _check_weights(base, Shape.of(model_config(config.model, 0, config.pack.context)))
-    if config.train.shards or not config.sources:
-        return
+    shape = Shape.of(model_config(config.model, 0, config.pack.context))
     use, present = config.tokenizer.use, config.data_dir / "tokenizer"
-    if use is None and not (present / "tokenizer.json").is_file():
+    makes_shards = bool(config.sources) and not config.train.shards
+    if makes_shards and use is None and not (present / "tokenizer.json").is_file():
         raise UserError(
-            f"model.init_from is set, but the run would train a new tokenizer, whose ids mean nothing to that model. "
-            f"Set tokenizer.use to {base}."
+            "model.init_from is set, but the run would train a new tokenizer, whose ids mean nothing to that model. "
+            "Set tokenizer.use to the same folder or name."
         )
-    _check_tokenizer(base, present if use is None else Path(use))
+    download_base(base, with_weights=True)
+    _check_weights(base, shape)
+    if makes_shards:
+        _check_tokenizer(base, present if use is None else Path(use))
+
+
+def download_base(folder: Path, *, with_weights: bool) -> None:
+    """Fetches a base that the config names on the Hub, once. Any other folder is left alone."""
+    done = folder / (".complete" if with_weights else "config.json")
+    if (name := downloaded_name(folder)) is None or done.exists():
+        return
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "*.jinja", "model*.safetensors", "README.md"] if with_weights else ["config.json"]
+    try:
+        snapshot_download(name, local_dir=folder, allow_patterns=files, ignore_patterns=["*/*"])
+    except Exception as error:  # the Hub's client and its HTTP library share no base class
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise UserError(
+            f"model.init_from: cannot download {name} from the Hub ({cause}). Check the name, and HF_TOKEN for a gated "
+            "model."
+        ) from error
+    if with_weights:
+        # Offline, the client returns whatever the folder already holds.
+        weight_files(folder)
+        done.touch()
 
 
 def check_init_from(model: ModelConfig, tokenizer_dir: Path) -> None:
@@ -307,8 +333,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(
-            f"model.init_from: cannot read {path} ({error.strerror}). Name a local folder; "
-            "`hf download NAME --local-dir FOLDER` fetches one from the Hub."
+            f"model.init_from: cannot read {path} ({error.strerror}). Fix the path, "
+            "or write hf://owner/name for a model on the Hub."
         ) from error
     except ValueError as error:
         raise UserError(f"model.init_from: {path} is not JSON ({error}). Download it again.") from error

@@ -18,7 +18,7 @@ from torch import Tensor
 from mallam.config.run import RunConfig
 from mallam.errors import RunError, UserError
 
-from .architecture import Shape, model_config
+from .architecture import Shape, download_base, model_config
 from .estimates import Job, estimate_memory
 from .group import from_all_ranks, host_group, keep_freed_memory, peak_memory, smallest_device, start_process_group
 from .model import PretrainedWeights, build_network, forget_compiled_graphs, random_weights
@@ -183,6 +183,7 @@ class Engine:
         self._optimizer.attach(self._zero.partitions, self.device, network.lm_head.weight.dtype, self._timer)
         first_weights: Callable[[Slice], Tensor]
         if config.model.init_from is not None:
+            download_base(config.model.init_from, with_weights=True)
             first_weights = PretrainedWeights(config.model.init_from).read
         else:
             first_weights = functools.partial(random_weights, seed=config.seed, std=config.model.init_std)

@@ -11,7 +11,7 @@ from mallam.errors import UserError, nearest_hint
 from mallam.shards import read_catalog
 from mallam.shards.mixing import check_mix, whole_weights
 
-from ..engine.architecture import Shape, model_config, pretrained_config
+from ..engine.architecture import Shape, model_config
 from ..engine.estimates import GPUS, Device, Job, Memory, Tuning, estimate_memory, network_bytes, optimizer_elements
 from ..engine.recipe import Recipe, choose_recipe
 from ..engine.tuning import choose_tuning, fits, memory_advice, network_options
@@ -148,7 +148,7 @@ def _check_names(config: RunConfig) -> None:
 
 def _expected_vocab_size(config: RunConfig) -> int:
     if config.model.init_from is not None:
-        return int(pretrained_config(config.model.init_from)["vocab_size"])
+        return int(model_config(config.model, 0, config.pack.context)["vocab_size"])
     return config.tokenizer.vocab_size
 
 

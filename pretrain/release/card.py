@@ -12,7 +12,7 @@ from mallam import runlog
 from mallam.config import RunConfig
 from mallam.console import human_seconds, printable, say, warn
 from mallam.files import describe, digest_of, read_json, write_json, write_text
-from mallam.hub_names import HUB_NAME
+from mallam.hub_names import HUB_NAME, downloaded_name
 from mallam.languages import CODE, UNKNOWN
 from mallam.ledger import DOCUMENT_FOLDERS, Ledger, SourceFolder, committed_sources
 from mallam.shards.catalog import read_catalog, source_of
@@ -144,7 +144,7 @@ def _base(config: RunConfig, tuned: bool) -> dict[str, Any] | None:
         fields = {}
     cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", folder.as_posix())  # the Hub client's layout
     found = "/".join(cached.groups()) if cached else title[1].replace("\\", "") if ours and title else folder.name
-    name = config.export.base_name or found
+    name = config.export.base_name or downloaded_name(folder) or found
     return {
         "name": name,
         "on_hub": bool(HUB_NAME.fullmatch(name)),

@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 from pydantic import ValidationError
 
+from mallam.config import load_config
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import check_init_from, model_config
-from mallam.pretrain.engine.architecture import FAMILIES, Shape
+from mallam.pretrain.engine.architecture import FAMILIES, Shape, check_base
 
 from .cases import save_base
 
@@ -146,9 +147,31 @@ def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeyp
     assert not (tmp_path / "run" / "documents").exists()
 
 
+def test_only_a_hub_name_is_downloaded_and_only_once(tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, local_dir, allow_patterns, **_):
+        asked.append((name, "model*.safetensors" in allow_patterns))
+        save_base("qwen2", local_dir)
+
+    def check(init_from):
+        (tmp_path / "run.yaml").write_text(f"{{run_dir: run, model: {{init_from: '{init_from}'}}}}")
+        check_base(config := load_config(tmp_path / "run.yaml"))
+        return config
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    (tmp_path / "bases").mkdir()
+    for mistyped in ("bases/qwne", "bsaes/qwen", "modles/qwen", "Someone/Tiny", "qwen"):
+        with pytest.raises(UserError, match="Fix the path"):
+            check(mistyped)
+    assert asked == []
+    assert check("hf://Someone/Tiny") == check("hf://Someone/Tiny")
+    assert asked == [("Someone/Tiny", False), ("Someone/Tiny", True)]
+
+
 def test_a_missing_folder_missing_weights_and_another_tokenizer_are_found_before_training(tmp_path):
     model = ModelConfig(init_from=tmp_path / "model")
-    with pytest.raises(UserError, match="hf download"):
+    with pytest.raises(UserError, match="Fix the path"):
         check_init_from(model, tmp_path)
     check_init_from(model, checkpoint(tmp_path / "model"))
     with pytest.raises(UserError, match="own tokenizer"):
