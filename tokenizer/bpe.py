@@ -17,16 +17,18 @@ SPECIAL_TOKENS = [
     *(f"<|spare_{number}|>" for number in range(7)),
 ]
 
-# OpenAI's o200k pattern. GPT-2's would cut a Tamil word at every vowel sign.
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# OpenAI's o200k pattern and Qwen 3.5's. GPT-2's would cut a Tamil word at every vowel sign.
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-SPLIT_PATTERN = "|".join(
-    [
-        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-        *(r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
-    ]
-)
+_SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
+_SPLIT_PATTERNS = {
+    "o200k": [
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
+        *(r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", *_SPACES),
+    ],
+    "qwen3.5": [_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", *_SPACES],
+}
 
 _SPACE_MARK = "▁"
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -35,9 +37,9 @@ _ESCAPES = [("\ufdd0", "\ufdd0\ufdd1"), (_SPACE_MARK, "\ufdd0\ufdd2"), (" ", _SP
 _MARKED_WORDS = r"▁?[\p{L}\p{M}]+|\p{N}{1,3}|▁?[^▁\s\p{L}\p{M}\p{N}]+|[▁\s]+(?![^▁\s])|[▁\s]"
 
 
-def train_byte_level(texts: Sequence[str], vocab_size: int) -> Tokenizer:
+def train_byte_level(texts: Sequence[str], vocab_size: int, split: str = "qwen3.5") -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
+    words = pre_tokenizers.Split(Regex("|".join(_SPLIT_PATTERNS[split])), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

@@ -107,7 +107,10 @@ def _train(sample: Mapping[str, list[str]], settings: TokenizerConfig, folder: P
     if settings.add_tokens:
         learnt = extension.extend(folder, texts, asked)
     else:
-        tokenizer = (bpe.train_byte_level if settings.kind == "byte_level" else bpe.train_sentencepiece)(texts, asked)
+        of_bytes = settings.kind == "byte_level"
+        tokenizer = (
+            bpe.train_byte_level(texts, asked, settings.split) if of_bytes else bpe.train_sentencepiece(texts, asked)
+        )
         bpe.save(tokenizer, folder)
         learnt = tokenizer.get_vocab_size()
     if learnt < asked:

@@ -242,6 +242,8 @@ class TokenizerConfig(Section):
 
     kind: Literal["byte_level", "sentencepiece"] = "byte_level"
     """BPE over bytes, or over characters in the SentencePiece style, with bytes for the rare ones."""
+    split: Literal["qwen3.5", "o200k"] = "qwen3.5"
+    """How `byte_level` cuts text into words. `o200k` joins up to three digits, but llama.cpp may not follow it."""
     vocab_size: Count = Field(default=32_000, ge=300, le=2**22)
     """Tokens in the vocabulary, the special ones included. With `use`, leave it out or give that tokenizer's size."""
     sample_size: Size = Field(default=200_000_000, ge=1000)

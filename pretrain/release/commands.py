@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,6 +22,8 @@ def export(
     checkpoint: Annotated[Path | None, typer.Option(metavar="DIR", help="The same, by its folder.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="Another folder to write.")] = None,
     finetuned: Annotated[bool, typer.Option("--finetuned", help="Take the tuned model's checkpoints.")] = False,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Also write model.gguf, and a Modelfile for Ollama.")] = False,
+    bits: Annotated[Literal[16, 8] | None, typer.Option(help="Of the weights in model.gguf; by default 16.")] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Then upload it to the Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Push to a public repository, not a private one.")] = False,
 ) -> None:
@@ -37,8 +39,11 @@ def export(
         _check_repo(repo, public)
     elif public:
         raise UserError("--public goes with --push OWNER/NAME.")
-    if step or checkpoint or out or finetuned:
-        folder = stage.export(tuning_run(run) if finetuned else run, step=step, checkpoint=checkpoint, out=out)
+    if bits and not gguf:
+        raise UserError("--bits goes with --gguf.")
+    if step or checkpoint or out or finetuned or gguf:
+        chosen = tuning_run(run) if finetuned else run
+        folder = stage.export(chosen, step=step, checkpoint=checkpoint, out=out, gguf=(bits or 16) if gguf else None)
         say(f"The model is in {folder}")
     else:
         pipeline.run_stage("export", run)
@@ -67,6 +72,7 @@ def _push(folder: Path, repo: str, public: bool) -> None:
     from huggingface_hub import HfApi
 
     from .models import CARD, read_export
+    from .stage import gguf_files
 
     manifest = read_export(folder)
     problem = damage(folder, manifest, read_files=True) if manifest else f"{folder} is unfinished"
@@ -79,7 +85,7 @@ def _push(folder: Path, repo: str, public: bool) -> None:
         HfApi().upload_folder(
             repo_id=repo,
             folder_path=folder,
-            allow_patterns=[*manifest.files, CARD],
+            allow_patterns=[*manifest.files, CARD, *gguf_files(folder)],
             delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
             commit_message=f"Upload step {manifest.details['step']}",
         )

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from mallam import manifest
 from mallam.config import RunConfig
 from mallam.console import human_bytes, say, warn
 from mallam.errors import UserError
-from mallam.files import content_checksums, describe, expand_home
+from mallam.files import content_checksums, describe, expand_home, read_json, remove_partials, write_json
 from mallam.lease import Lease
 from mallam.manifest import MANIFEST, Fingerprint
 from mallam.output import Output
+from mallam.shards import read_catalog
 
 from ..checkpoints import Checkpoint, find_checkpoint
 from . import card
@@ -27,6 +29,11 @@ from .models import (
     weight_paths,
 )
 
+if TYPE_CHECKING:
+    from .gguf_tokenizer import GgufTokenizer
+
+GGUF, MODELFILE, _GGUF_RECORD = "model.gguf", "Modelfile", ".gguf.json"
+
 
 def check(config: RunConfig) -> None:
     _refuse_foreign_folder(config.run_dir / MODEL)
@@ -41,6 +48,7 @@ def why_outdated(config: RunConfig) -> str | None:
         manifest.why_outdated(folder, EXPORT, _fingerprint(config, checkpoint))
         or _damage(folder, lambda paths: content_checksums(paths, config.run_dir / ".model.json"))
         or card.why_outdated(config, checkpoint, folder)
+        or _why_gguf_outdated(folder)
     )
 
 
@@ -50,12 +58,18 @@ def run(config: RunConfig) -> None:
 
 
 def export(
-    config: RunConfig, *, step: int | None = None, checkpoint: str | Path | None = None, out: str | Path | None = None
+    config: RunConfig,
+    *,
+    step: int | None = None,
+    checkpoint: str | Path | None = None,
+    out: str | Path | None = None,
+    gguf: Literal[16, 8] | None = None,
 ) -> Path:
     """Writes a model that stock transformers loads, and returns its folder.
 
     By default the newest checkpoint becomes `model/`. One named by `step`, or by its `checkpoint` folder, becomes
-    `model-step-N/`. When only the scores or the card's settings have changed, only the card is written.
+    `model-step-N/`. When only the scores or the card's settings have changed, only the card is written. `gguf` adds
+    a GGUF file with weights of that many bits, which later exports keep up to date.
     """
     if step is not None and checkpoint is not None:
         raise UserError("Give --step or --checkpoint, not both.")
@@ -69,6 +83,8 @@ def export(
     _refuse_foreign_folder(folder)
     if folder == config.model.init_from:
         raise UserError(f"{folder} is the model that this run continues. Export to another folder.")
+    gguf = gguf or _gguf_record(folder).get("bits")
+    gguf_tokenizer = _check_gguf(config, chosen, folder) if gguf else None
     with Lease(folder) as lease:
         outdated = manifest.why_outdated(folder, EXPORT, _fingerprint(config, chosen))
         if not outdated and (outdated := _damage(folder, lambda paths: [describe(path).checksum for path in paths])):
@@ -78,7 +94,57 @@ def export(
         if card.why_outdated(config, chosen, folder):
             lease.check()
             card.write(config, chosen, folder)
+        if gguf and gguf_tokenizer:
+            lease.check()
+            _write_gguf(config, folder, gguf_tokenizer, gguf)
     return folder
+
+
+def gguf_files(folder: Path) -> list[str]:
+    return [GGUF, MODELFILE] if _gguf_record(folder) else []
+
+
+def _gguf_record(folder: Path) -> dict[str, Any]:
+    """What model.gguf was made from, if mallam wrote it and it is still there."""
+    return read_json(folder / _GGUF_RECORD) if (folder / _GGUF_RECORD).exists() and (folder / GGUF).exists() else {}
+
+
+def _why_gguf_outdated(folder: Path) -> str | None:
+    record, written = _gguf_record(folder), read_export(folder)
+    return f"{GGUF} is of other weights" if record and written and record["model"] != written.digest else None
+
+
+def _check_gguf(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> "GgufTokenizer":
+    from mallam.shards import held_out_documents, run_shards
+
+    from .gguf_file import check_architecture
+    from .gguf_tokenizer import GgufTokenizer
+
+    if (folder / GGUF).exists() and not _gguf_record(folder):
+        raise UserError(f"{folder} holds {GGUF}, which mallam did not export. Move it.")
+    check_architecture(checkpoint.model_config)
+    shards = run_shards(config) if read_catalog(config.data_dir / "shards") else None
+    held_out = [held_out_documents(shards, name)["text"].to_pylist() for name in shards.sources] if shards else []
+    return GgufTokenizer(config.data_dir / "tokenizer", [text for texts in held_out for text in texts])
+
+
+def _write_gguf(config: RunConfig, folder: Path, tokenizer: "GgufTokenizer", bits: int) -> None:
+    from .gguf_file import modelfile, write_gguf
+
+    written, path = read_export(folder), folder / GGUF
+    assert written is not None
+    last = read_json(folder / _GGUF_RECORD) if (folder / _GGUF_RECORD).exists() else {}
+    made_from = {"model": written.digest, "bits": bits}
+    if path.exists() and made_from.items() <= last.items() and describe(path).checksum == last["checksum"]:
+        return
+    # Recorded first as out of date, so that a kill leaves no file that looks like the user's.
+    write_json(folder / _GGUF_RECORD, last | {"model": None, "bits": bits})
+    remove_partials(path)
+    context = write_gguf(folder, path, config.export.name or config.run_dir.name, tokenizer, bits)
+    say(f"Wrote {path} ({human_bytes(path.stat().st_size)})")
+    text = modelfile(folder, GGUF, context, written.details["tuned"])
+    recipe = card.write_unless_edited(folder / MODELFILE, text, last.get("modelfile"))
+    write_json(folder / _GGUF_RECORD, made_from | {"checksum": describe(path).checksum, "modelfile": recipe})
 
 
 def _write_weights(config: RunConfig, checkpoint: Checkpoint, tokenizer_dir: Path, lease: Lease) -> None:

@@ -27,9 +27,9 @@ def sample(monkeypatch):
     """The texts that the last training was given."""
     seen, train = [], bpe.train_byte_level
 
-    def spy(texts, vocab_size):
+    def spy(texts, *settings):
         seen[:] = texts
-        return train(texts, vocab_size)
+        return train(texts, *settings)
 
     monkeypatch.setattr(bpe, "train_byte_level", spy)
     return seen

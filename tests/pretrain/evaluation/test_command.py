@@ -10,6 +10,7 @@ from mallam import pipeline
 from mallam.pretrain import evaluate
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.evaluation import evaluator, stage
+from mallam.report import write_report
 from tests.pretrain.release.runs import CONTEXT, PLANTED, articles, new_run, write_rows
 
 TERSE = {"objective": "", "instruction": "", "question": "", "answer": ":"}
@@ -223,3 +224,11 @@ def test_another_programs_results_are_not_overwritten(run, quiz, tmp_path, cli):
     (tmp_path / "mine" / "results.json").write_text("{}")
     cli("eval", "--model", run.dir, "--task", quiz, "--out", tmp_path / "mine", status=2)
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["{}"]
+
+
+def test_the_reports_heading_gives_the_figure_of_the_eval_stage(run, tmp_path):
+    loss = results(run)["heldout"][0]["total"]["loss"]
+    evaluate(run.config, models=[with_context(run, tmp_path / "short", 16)])
+    page = write_report(run.config).read_text()
+    assert f"<dd>{loss:.2f} on held-out text</dd>" in page and page.count(" on held-out text</dd>") == 1
+    assert page.count("Models compared") == 1
