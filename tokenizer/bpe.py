@@ -21,7 +21,7 @@ SPECIAL_TOKENS = [
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
-_SPLIT_PATTERNS = {
+SPLIT_PATTERNS = {
     "o200k": [
         f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
         f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
@@ -39,7 +39,7 @@ _MARKED_WORDS = r"▁?[\p{L}\p{M}]+|\p{N}{1,3}|▁?[^▁\s\p{L}\p{M}\p{N}]+|[▁
 
 def train_byte_level(texts: Sequence[str], vocab_size: int, split: str = "qwen3.5") -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex("|".join(_SPLIT_PATTERNS[split])), "isolated")
+    words = pre_tokenizers.Split(Regex("|".join(SPLIT_PATTERNS[split])), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

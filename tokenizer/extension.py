@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from mallam.batching import in_groups
 from mallam.errors import UserError
 
-from .bpe import SPLIT_PATTERN, common_characters
+from .bpe import SPLIT_PATTERNS, common_characters
 
 _FIRST_SYMBOL = 0x10000  # from here on, a million code points hold no space or surrogate
 _BATCH_BYTES = 1_000_000
@@ -56,7 +56,7 @@ def read_extensible(folder: Path) -> dict[str, Any]:
 def split_limits(folder: Path, texts: dict[str, list[str]]) -> dict[str, int]:
     """For each language whose words the tokenizer's split pattern cuts up, the fewest tokens that it can reach."""
     theirs = Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
-    ours, limits = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"), {}
+    ours, limits = pre_tokenizers.Split(Regex("|".join(SPLIT_PATTERNS["o200k"])), "isolated"), {}
     for language, group in texts.items() if theirs else ():
         pieces, words = (sum(len(split.pre_tokenize_str(text)) for text in group) for split in (theirs, ours))
         if pieces > 1.5 * words:

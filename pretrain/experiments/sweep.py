@@ -106,7 +106,7 @@ def plan_trials(base: RunConfig, path: Path | None, fixed: list[str], vary: Sequ
     for seed, (key, trial) in itertools.product(range(base.seed, base.seed + seeds), settings.items()):
         name = f"trial-{key[:8]}-seed-{seed}"
         wandb = trial.config.wandb.model_copy(update={"name": f"{trial.label} seed={seed}"})
-        own = {"seed": seed, "run_dir": folder / name, "wandb": wandb}
+        own = {"seed": seed, "run_dir": folder / name, "wandb": wandb, "backup": None, "on_end": None}
         trials.append(replace(trial, config=trial.config.model_copy(update=own)))
     return trials
 
