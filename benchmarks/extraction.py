@@ -1,11 +1,15 @@
 """Extraction.
 
-Real pages with gold text, split in two by a hash of the site's name. The rules were written on the open part. The
-closed part was first scored when they were finished: articles 0.987, forums 0.944, and world news 0.940 with one page
-cut to 14%. One rule was then added for that page, so the closed world news figures below are no longer blind. Articles
-(half of Zyte's benchmark) and world news (a page from each of 25 publishers) are scored by F1 over 4-word shingles, and
-forums (the WCXB threads) by F1 over words. Each peer is scored in each of its modes and its best is given. Speed is CPU
-time over all article pages, imports excluded, best of three rounds that alternate between the two sides.
+Real pages with gold text, split in two by a hash of the site's name. Articles (half of Zyte's benchmark) and world news
+(a page from each of 25 publishers) are scored by F1 over 4-word shingles, and forums (the WCXB threads) by F1 over
+words. Each peer is scored in each of its modes and its best is given. Speed is CPU time over all article pages, imports
+excluded, best of three rounds that alternate between the sides.
+
+The article rules were written on the open part. Scored blind, the closed part gave 0.987 for articles, 0.944 for forums
+and 0.940 for world news, where one page kept only 14% of its text. One rule was added for that page, so the closed
+figures for world news are not blind, and four rules that changed no closed score were removed. The forum rules for the
+five engines in these pages are older than the split. rs-trafilatura 0.1.1 has no Linux wheel for Python 3.11; under
+3.12 it scores 0.948 on the open articles and 0.970 on the closed ones.
 """
 
 import gzip

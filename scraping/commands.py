@@ -20,6 +20,7 @@ def scrape(
     out: options.OutOption = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Fetch what is new or changed since the crawl.")] = False,
     contact: Annotated[str | None, typer.Option(help="Your e-mail address, for the User-Agent.")] = None,
+    proxy: Annotated[bool, typer.Option("--proxy", help="Fetch through the proxy in HTTPS_PROXY.")] = False,
     max_pages: Annotated[int | None, typer.Option(help="The most pages to fetch from each site.")] = None,
     max_depth: Annotated[int | None, typer.Option(help="The most links from a start; 0 takes that page only.")] = None,
     rate: Annotated[float | None, typer.Option(help="Requests a second to one host; by default 1.")] = None,
@@ -36,11 +37,12 @@ def scrape(
     """
     settings = options.given(max_pages=max_pages, max_depth=max_depth, rate=rate)
     settings |= options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    crawl = options.given(contact=contact, proxy=proxy)
     if config is None and inputs:
-        _alone(inputs, out, settings | _overrides(set_), contact, refresh, workers)
+        _alone(inputs, out, settings | _overrides(set_), crawl, refresh, workers)
     elif config is None:
         raise UserError("Give -c run.yaml, or the files or addresses to read and --out PATH.")
-    elif out or settings or contact or workers:
+    elif out or settings or crawl or workers:
         raise UserError("With -c, settings belong in the run file or in --set, such as --set crawl.rate=2.")
     elif inputs:
         from .preview import preview_in_run
@@ -62,7 +64,7 @@ def _alone(
     inputs: list[str],
     out: Path | None,
     settings: dict[str, Any],
-    contact: str | None,
+    crawl: dict[str, Any],
     refresh: bool,
     workers: int | None,
 ) -> None:
@@ -73,9 +75,9 @@ def _alone(
     if out is None:
         from .preview import preview
 
-        preview(inputs, settings, validated(CrawlConfig, {"contact": contact}))
+        preview(inputs, settings, validated(CrawlConfig, crawl))
     else:
         from . import stage
 
-        ledger = stage.scrape(inputs, out, contact=contact, refresh=refresh, workers=workers, **settings)
+        ledger = stage.scrape(inputs, out, refresh=refresh, workers=workers, **crawl, **settings)
         print_ledgers({str(out): ledger})

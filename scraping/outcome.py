@@ -1,4 +1,4 @@
-"""Sources fail separately, and their failures are reported together once the others have finished."""
+"""Lets each source fail by itself, and reports the failures together once the others have finished."""
 
 import contextlib
 import sqlite3
@@ -11,7 +11,7 @@ from mallam.errors import RunError, UserError
 from mallam.files import storage_problem
 from mallam.ledger import Ledger
 
-_OF_THE_NETWORK = ("timeout", "connection_failed", "robots_unreachable", "host_closed", "http_429", "http_5")
+_NETWORK_REASONS = ("timeout", "connection_failed", "robots_unreachable", "host_closed", "http_429", "http_5")
 
 
 def first_drop(dropped: pa.Table) -> str | None:
@@ -19,14 +19,14 @@ def first_drop(dropped: pa.Table) -> str | None:
 
 
 def require_documents(ledger: Ledger, example: str | None) -> None:
-    """`example` describes one of the drops."""
+    """Raise unless the source gave a document. `example` describes one of its drops."""
     if ledger.kept:
         return
     if not ledger.dropped:
         raise UserError("it gave no documents: nothing was found in it. Check its entry, or remove it.")
     counts = ", ".join(f"{count:,} {reason}" for reason, count in ledger.dropped.items())
     problem = f"it gave no documents ({counts}), such as {example}."
-    if any(reason.startswith(_OF_THE_NETWORK) for reason in ledger.dropped):
+    if any(reason.startswith(_NETWORK_REASONS) for reason in ledger.dropped):
         raise RunError(f"{problem} Run the same command when the site answers.")
     raise UserError(f"{problem} Check its entry, or remove it.")
 

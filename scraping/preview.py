@@ -1,4 +1,4 @@
-"""Showing what would be kept of one page, for writing a recipe. Nothing is stored."""
+"""Shows what would be kept of one page, for writing a recipe. Nothing is stored."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ def preview(inputs: list[str], settings: Mapping[str, Any], crawl: CrawlConfig) 
 
 
 def preview_in_run(urls: list[str], config: RunConfig) -> None:
-    """By the settings of the first source that crawls each address's host."""
+    """Preview each URL with the settings of the first source that crawls its host."""
     for url in urls:
         sites = (source for source in config.sources.values() if source.kind == "site")
         source = next((site for site in sites if Scope(site).has_host(normalise(url) or "")), None)

@@ -37,7 +37,7 @@ from .freshness import (
 if TYPE_CHECKING:
     from mallam.sinks import Result
 
-    from .sources.batch import Batch
+    from .sources import Batch
 
 
 def _write_source(
@@ -187,6 +187,7 @@ def scrape(
     out: str | os.PathLike[str],
     *,
     contact: str | None = None,
+    proxy: bool = False,
     refresh: bool = False,
     workers: int | None = None,
     **settings: Any,
@@ -204,7 +205,8 @@ def scrape(
     sink = FileSink(out, (file for found in files.values() for file in found))
     folder, failures = expand_home(f"{out}.crawl"), Failures(len(sources))
     sites = {name: source for name, source in sources.items() if name not in files}
-    for name, error in _crawl_alone(sites, folder, validated(CrawlConfig, {"contact": contact}), refresh):
+    crawl_settings = validated(CrawlConfig, {"contact": contact, "proxy": proxy})
+    for name, error in _crawl_alone(sites, folder, crawl_settings, refresh):
         with failures.of(name):
             raise error
     with Runner(sink, local_executor(workers)) as runner:

@@ -1,1 +1,1 @@
-"""From addresses to stored responses. Nothing here decides what the text of a page is."""
+"""The crawler, which stores responses as WARC files. Nothing here decides what the text of a page is."""

@@ -1,4 +1,4 @@
-"""A crawl's WARC files: the one record of what was fetched, from which all else can be made again.
+"""A crawl's folder: its requests and responses as WARC files, from which all else can be rebuilt, and its state.
 
 Each record is a gzip member, with the request that led to it in a header. A request that got no reply
 has a metadata record. Every attempt writes files of its own, and never adds to an older one.
@@ -32,6 +32,13 @@ Role = Literal["page", "listing", "search", "paper", "robots"]
 
 RETRY_STATUSES = frozenset([408, 429, *range(500, 600)])
 _TRANSIENT_REASONS = frozenset(["timeout", "connection_failed", "robots_unreachable", "host_closed"])
+CRAWL = Format("crawl", 1)
+_STATE = "crawl.json"
+_DECIDE_LINKS = {"url", "sitemap", "feed", "pages", "crossref", "hosts", "include", "exclude", "max_depth"}
+_FILE_BYTES = 1_000_000_000
+_GZIP_START = b"\x1f\x8b\x08"
+_OUR_HEADER = "Mallam-Fetch"
+_TRANSFER_HEADERS = ("content-encoding", "transfer-encoding", "content-length")  # bodies are stored decoded
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Request:
     misses: int = 0
     """How many numbered pages failed just before this one."""
     stamp: str | None = None
-    """When the page last changed, in the words of the sitemap or feed that lists it."""
+    """Its last-modified date, as the sitemap or feed that lists it gives it."""
     meta: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -82,12 +89,12 @@ class Response:
 
     @property
     def is_transient(self) -> bool:
-        """Whether it failed in a way that another try could mend."""
+        """Whether it failed in a way that a retry could fix."""
         return self.reason in _TRANSIENT_REASONS or self.status in RETRY_STATUSES
 
     @property
     def digest(self) -> str:
-        """Equal for two responses that say the same."""
+        """A hash that is equal for two responses with the same content."""
         content = self.body if self.ok else f"{self.status} {self.reason} {self.redirect}".encode()
         return xxhash.xxh3_64_hexdigest(content + (page_opt_out(self.headers.items()) or "").encode())
 
@@ -107,22 +114,17 @@ class Response:
         return replace(self, request=request, headers=headers, body=keys.hide(self.body), detail=keys.hide(self.detail))
 
 
-CRAWL = Format("crawl", 1)
-_STATE = "crawl.json"
-_DECIDE_LINKS = {"url", "sitemap", "feed", "pages", "crossref", "hosts", "include", "exclude", "max_depth"}
-
-
 def warc_name(attempt: int, number: int) -> str:
     return f"{attempt:06d}-{number:05d}.warc.gz"
 
 
 def stored_warcs(folder: Path) -> dict[str, int]:
-    """Each WARC file's size, oldest first."""
+    """Return each WARC file's size, oldest first."""
     return {path.name: path.stat().st_size for path in sorted(folder.glob("[0-9]*-[0-9]*.warc.gz"))}
 
 
 def link_rules(source: Source) -> str:
-    """A digest of the settings that decide which addresses a response leads to."""
+    """Return a digest of the settings that decide which addresses a response leads to."""
     api = source.api and [source.api.items, source.api.next, None if source.api.text else source.api.url]
     return digest_of([source.model_dump(mode="json", include=_DECIDE_LINKS, exclude_defaults=True), api])
 
@@ -142,12 +144,6 @@ def record_state(source: Source, folder: Path, finished: bool) -> None:
     write_json(folder / _STATE, CRAWL.stamped({"finished": goal}))
 
 
-_FILE_BYTES = 1_000_000_000
-_GZIP_START = b"\x1f\x8b\x08"
-_OUR_HEADER = "Mallam-Fetch"
-_OF_THE_WIRE = ("content-encoding", "transfer-encoding", "content-length")  # bodies are stored decoded
-
-
 def to_record(response: Response) -> bytes:
     from warcio.statusandheaders import StatusAndHeaders
     from warcio.warcwriter import WARCWriter
@@ -156,7 +152,7 @@ def to_record(response: Response) -> bytes:
     ours["request"] = response.request.to_json()
     http = None
     if response.status:
-        headers = [(name, value) for name, value in response.headers.items() if name not in _OF_THE_WIRE]
+        headers = [(name, value) for name, value in response.headers.items() if name not in _TRANSFER_HEADERS]
         phrase = next((status.phrase for status in HTTPStatus if status == response.status), "Unknown")
         headers.append(("content-length", str(len(response.body))))
         http = StatusAndHeaders(f"{response.status} {phrase}", headers, protocol="HTTP/1.1")
@@ -183,7 +179,7 @@ def _from_record(content: bytes) -> Response:
 
 
 def _read_member(file: BinaryIO, start: int) -> tuple[bytes, int] | None:
-    """The record at `start` and where it ends; None if the file ends first; zlib.error if it is damaged."""
+    """Return the record at `start` and its end, or None if the file ends first. Damage raises zlib.error."""
     file.seek(start)
     inflater, pieces = zlib.decompressobj(wbits=31), []
     while not inflater.eof:
@@ -205,7 +201,7 @@ def _next_member(file: BinaryIO, after: int) -> int | None:
 
 
 def read_records(path: Path, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int, Response]]:
-    """Each whole record with its start and end. A damaged one is passed over, and a torn last one left out."""
+    """Yield each whole record with its start and end, skipping damaged ones and a torn last one."""
     with path.open("rb") as file:
         position: int | None = start
         stop = os.fstat(file.fileno()).st_size if stop is None else stop
@@ -213,7 +209,7 @@ def read_records(path: Path, start: int = 0, stop: int | None = None) -> Iterato
             try:
                 member = _read_member(file, position)
             except zlib.error:
-                warn(f"{path} has a damaged record at byte {position:,}, which is passed over.")
+                warn(f"{path} has a damaged record at byte {position:,}, which is skipped.")
                 member = None
             if member and member[1] <= stop:
                 yield position, member[1], _from_record(member[0])
@@ -234,7 +230,7 @@ class ArchiveWriter:
         """The whole records' bytes in each file written."""
 
     def append(self, record: bytes) -> None:
-        """Hands the record to the system, after which killing the process cannot lose it."""
+        """Write and flush the record, so that killing the process cannot lose it."""
         if self._file is None or self._file.tell() >= _FILE_BYTES:
             self.close()
             self._file = (self._folder / warc_name(self._attempt, len(self.sizes))).open("xb")

@@ -1,4 +1,4 @@
-"""All the crawls of a run, side by side in one background thread."""
+"""Runs the crawls of a run side by side, in one background thread."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from mallam.lease import Lease
 from .archive import ArchiveWriter, link_rules, read_records, record_state, stored_warcs, to_record
 from .client import Fetched, Fetcher, LocalFetcher
 from .discovery import Findings, cuts_series_short, findings_of
-from .frontier import Frontier, Waiting, counts_as_page
+from .frontier import Frontier, QueuedRequest, counts_as_page
 from .politeness import PoliteFetcher
 from .scope import Scope
 from .urls import host_of
@@ -26,6 +26,7 @@ from .urls import host_of
 _SECONDS_BETWEEN_SYNCS = 2.0
 _SECONDS_BETWEEN_SNAPSHOTS = 120.0
 _SNAPSHOT_TIME_SHARE = 0.01
+_SECONDS_BETWEEN_COUNTS = 5
 
 
 def crawl_lease(folder: Path) -> Lease:
@@ -33,8 +34,10 @@ def crawl_lease(folder: Path) -> Lease:
 
 
 class Crawl:
+    """One source's crawl: it catches up with what is stored, then fetches until nothing is left."""
+
     def __init__(self, name: str, source: Source, lease: Lease, refresh: bool, stop: threading.Event) -> None:
-        """Reads the WARC files as far as the frontier's snapshot lacks them, which can take a while."""
+        """Replay the WARC records that the frontier's snapshot lacks, which can take a while."""
         self._name, self._source, self._lease, self._scope = name, source, lease, Scope(source)
         source.url_keys.check()
         folder = lease.folder
@@ -44,8 +47,8 @@ class Crawl:
         self._archive = ArchiveWriter(folder, lease.attempt)
         for warc, size in warcs.items():
             self._replay(folder / warc, size, stop)
-        came_to_nothing = not (self._frontier.has_pages() or self._frontier.waiting())
-        self._frontier.reopen(refresh or came_to_nothing)
+        got_nothing = not (self._frontier.has_pages() or self._frontier.waiting())
+        self._frontier.reopen(refresh or got_nothing)
         self._frontier.add(self._scope.starts())
         self._pages = self._frontier.pages_counted()
         self._busy: set[str] = set()
@@ -109,8 +112,8 @@ class Crawl:
     def _has_room(self) -> bool:
         return self._source.max_pages is None or self._pages < self._source.max_pages
 
-    def _take(self, host: str) -> Waiting | None:
-        """The host's next request. It holds a place under `max_pages` until it turns out to need none."""
+    def _take(self, host: str) -> QueuedRequest | None:
+        """Return the host's next request. It holds a place under `max_pages` until it turns out to need none."""
         waiting = None if host in self._gone else self._frontier.next_for(host, only_known=not self._has_room())
         if waiting is None:
             self._held_back |= set() if self._has_room() else {host}
@@ -126,7 +129,7 @@ class Crawl:
                 self._archive.append(to_record(file))
                 self._frontier.absorb(file, Findings())
 
-    def _settle(self, host: str, waiting: Waiting, fetched: Fetched) -> None:
+    def _settle(self, host: str, waiting: QueuedRequest, fetched: Fetched) -> None:
         response = fetched.response
         if not (waiting.counted or counts_as_page(response)):
             self._pages -= 1
@@ -142,11 +145,11 @@ class Crawl:
             if cuts_series_short(response, self._scope):
                 warn(
                     f"{self._name}: the numbered pages stop at {response.request.url} ({response.reason}), which may "
-                    "not be their end. When the site answers again, --refresh goes on from there."
+                    "not be their end. When the site answers again, --refresh continues from there."
                 )
 
     def _make_durable(self) -> None:
-        """Called before each write, so a crawler that slept through its lease stops without writing."""
+        """Sync or save when due. It checks the lease first, so a crawler that has lost it stops without writing."""
         if time.monotonic() > self._snapshot_at:
             self._save()
         elif time.monotonic() > self._sync_at:
@@ -171,18 +174,15 @@ class Crawl:
             ]
         if problems:
             raise RunError(
-                f"{'; '.join(problems[:3])}. What was fetched is kept: run the same command to go on, "
-                f"or set sources.{self._name}.fetch=false to make do with it."
+                f"{'; '.join(problems[:3])}. What was fetched is kept: run the same command to resume, "
+                f"or set sources.{self._name}.fetch=false to use it as it is."
             )
         failures = self._frontier.transient_failures()
         # A crawl that got no page is tried again by the next run.
         if self._frontier.has_pages():
             record_state(self._source, self._lease.folder, finished=True)
             if failures:
-                warn(f"{self._name}: {failures:,} addresses failed in a way that may pass; --refresh tries again.")
-
-
-_SECONDS_BETWEEN_COUNTS = 5
+                warn(f"{self._name}: {failures:,} addresses failed with temporary errors; --refresh retries them.")
 
 
 def _is_on_this_machine(source: Source) -> bool:
@@ -218,7 +218,7 @@ class Crawler:
         self._thread.join()
 
     def finished(self) -> Iterator[tuple[str, BaseException | None]]:
-        """Each source as its crawl ends, with the error that ended it, if any."""
+        """Yield each source as its crawl ends, with the error that ended it, if any."""
         for _ in self._sources:
             name, error = self._ended.get()
             if name is None:

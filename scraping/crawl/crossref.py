@@ -1,4 +1,4 @@
-"""Crossref's search, page by page, and the way from each work to its PDF."""
+"""Pages through a Crossref search, and finds each work's PDF."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _OJS_VIEWER = re.compile(r"/article/view(?:File)?/([^/]+/[^/]+)")
 
 
 def search(settings: CrossrefSearch, keyword: str, cursor: str = "*", number: int = 0) -> Request:
-    """Crossref may hand out the same cursor for each page, so the fragment numbers them."""
+    """Return the request for one page. Crossref may repeat a cursor, so the URL's fragment numbers the pages."""
     query = {"query": keyword, "filter": settings.filter, "rows": settings.rows, "cursor": cursor}
     text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
     url = f"{settings.url}{'&' if '?' in settings.url else '?'}{text}#{number}"
@@ -27,7 +27,7 @@ def search(settings: CrossrefSearch, keyword: str, cursor: str = "*", number: in
 
 
 def read_reply(settings: CrossrefSearch, response: Response) -> Iterator[Request]:
-    """The next page of the search, unless this one is the last, and each work's paper."""
+    """Yield the next page of the search, unless this one is the last, and each work's paper."""
     message = next(iter(values_at(load_json(response.page), "message")), None)
     if not isinstance(message, dict) or not isinstance(works := message.get("items"), list):
         raise Skip("bad_reply", "this is not a list of Crossref works")
@@ -47,7 +47,7 @@ def _paper(work: dict[str, Any]) -> Request:
 
 
 def pdf_address(work: dict[str, Any]) -> str | None:
-    """A link that is said or seems to be the PDF; failing that, the work's own page, which may name it."""
+    """Return a link that is said or seems to be the PDF, or else the work's own page, which may name it."""
     links = [link for link in values_at(work, "link") if isinstance(link, dict) and link.get("URL")]
     stated = [link["URL"] for link in links if link.get("content-type") == "application/pdf"]
     likely = [link["URL"] for link in links if re.search(r"pdf|/article/(view|download)", link["URL"], re.I)]

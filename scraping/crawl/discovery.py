@@ -1,4 +1,7 @@
-"""What a response leads to. The same function serves a live crawl and the replay of its WARC files."""
+"""Finds the requests that a response leads to: links, sitemaps, feeds, API replies and numbered pages.
+
+A live crawl and the replay of its WARC files use the same function.
+"""
 
 import io
 import re
@@ -21,6 +24,13 @@ from .urls import looks_like_calendar, normalise, without_tokens
 
 _MISSES_THAT_END_A_SERIES = 3
 _TINY_PAGE = 200  # characters
+MAX_LISTING_BYTES = 52_428_800  # the sitemap protocol's own limit
+_ROOT = re.compile(r"<(?:[\w.-]+:)?(urlset|sitemapindex|rss|feed|RDF|html)[\s>/]")
+# What may stand before a root element: a byte-order mark, declarations and comments.
+_BEFORE_ROOT = re.compile(r"(?:[\s\xef\xbb\xbf\xfe\xff]|<\?.*?\?>|<!--.*?-->|<!DOCTYPE(?:[^>\[]|\[.*?\])*+>)*+", re.S)
+_PROLOGUE = re.compile(r"\A\s*(?:<\?xml[^>]*>)?")
+_BARE_AMPERSAND = re.compile(r"(<!\[CDATA\[.*?\]\]>)|&(?!#?\w+;)", re.S)
+_ADDRESS_LINE = re.compile(r"^[ \t]*(sitemap *:[ \t]*)?(https?://\S+)[ \t]*$", re.I | re.M)
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ def findings_of(response: Response, scope: Scope) -> tuple[Findings, Skip | None
 
 
 def _examine(response: Response, scope: Scope) -> Findings:
-    """Raises Skip for a listing, a reply or a landing page that cannot be used."""
+    """Raise Skip for a listing, a reply or a landing page that cannot be used."""
     request, source = response.request, scope.source
     if response.reason is None and (target := response.redirect):
         moved = replace(request, url=target, via=(*request.via, request.url))
@@ -92,7 +102,7 @@ def _next_in_series(request: Request, scope: Scope, misses: int = 0) -> Request 
 
 
 def cuts_series_short(response: Response, scope: Scope) -> bool:
-    """Whether a series ends here because the site refuses or fails, which says nothing of where it really ends."""
+    """Tell whether numbered pages stop here because the site refuses or fails, rather than at their real end."""
     request = response.request
     if not (response.status in (401, 403, 451) or response.is_transient):
         return False
@@ -161,16 +171,6 @@ def _links(tree: HtmlElement, request: Request) -> Iterator[Request]:
             yield Request(url, depth=request.depth + (not same_thread))
 
 
-MAX_LISTING_BYTES = 52_428_800  # the sitemap protocol's own limit
-
-_ROOT = re.compile(r"<(?:[\w.-]+:)?(urlset|sitemapindex|rss|feed|RDF|html)[\s>/]")
-# What may stand before a root element: a byte-order mark, declarations and comments.
-_BEFORE_ROOT = re.compile(r"(?:[\s\xef\xbb\xbf\xfe\xff]|<\?.*?\?>|<!--.*?-->|<!DOCTYPE(?:[^>\[]|\[.*?\])*+>)*+", re.S)
-_PROLOGUE = re.compile(r"\A\s*(?:<\?xml[^>]*>)?")
-_BARE_AMPERSAND = re.compile(r"(<!\[CDATA\[.*?\]\]>)|&(?!#?\w+;)", re.S)
-_ADDRESS_LINE = re.compile(r"^[ \t]*(sitemap *:[ \t]*)?(https?://\S+)[ \t]*$", re.I | re.M)
-
-
 @dataclass(frozen=True)
 class Entry:
     link: str
@@ -179,13 +179,13 @@ class Entry:
 
 
 def read_listing(page: Page, expected: bool) -> list[Entry] | None:
-    """The entries, or None if this is no listing. Lines of addresses count only where one is `expected`."""
+    """Return a sitemap's or feed's entries, or None if it is neither. Plain lines count only where `expected`."""
     body = _gunzipped(page.body)
     if body.startswith(b"%PDF-"):
         return None
     start = body[:4096].replace(b"\0", b"").decode("latin-1")
     first = _ROOT.match(start, prologue.end() if (prologue := _BEFORE_ROOT.match(start)) else 0)
-    # Pages quote and embed these elements, so only what should be a listing may have rubbish before its root.
+    # Pages quote and embed these elements, so only what should be a listing may have junk before its root.
     root = first or (_ROOT.search(start) if expected or page.kind == "xml" else None)
     if root and root[1] != "html":
         is_sitemap = root[1] in ("urlset", "sitemapindex")

@@ -1,7 +1,7 @@
-"""Which addresses are known and which are still to fetch, in SQLite.
+"""The frontier: the URLs that are known, and those still to fetch, in SQLite.
 
 The live database is a private temporary file on this machine, so a network volume never sees SQLite's
-locks. The crawl's folder holds a snapshot, which is only a short cut: the WARC files can replace it.
+locks. The crawl's folder holds a snapshot, which is only a cache: the WARC files can rebuild it.
 """
 
 import json
@@ -19,10 +19,10 @@ from .discovery import Findings
 from .urls import host_of, looks_like_calendar, shape_of
 
 _VERSION = 1
-_BARREN_CALENDAR_PAGES = 30
-_BARREN_OTHER_PAGES = 500
+_MOST_REPEATED_CALENDAR_PAGES = 30
+_MOST_REPEATED_OTHER_PAGES = 500
 _WAITING = "state IN ('queued', 'stale')"
-_OF_KEYWORD = "role = 'search' AND json_extract(request, '$.meta.keyword') = ?"
+_FOR_KEYWORD = "role = 'search' AND json_extract(request, '$.meta.keyword') = ?"
 _SCHEMA = """
 CREATE TABLE urls (
     url TEXT UNIQUE NOT NULL, host TEXT NOT NULL, role TEXT NOT NULL, rank INTEGER NOT NULL, request TEXT NOT NULL,
@@ -39,17 +39,17 @@ CREATE TABLE basis (json TEXT NOT NULL);
 
 
 @dataclass(frozen=True)
-class Waiting:
+class QueuedRequest:
     request: Request
     digest: str | None
-    """Of the response that is stored already."""
+    """The digest of the response that is stored already."""
     validators: dict[str, str]
     """Headers that ask for the page only if it has changed."""
     counted: bool
 
 
 def counts_as_page(response: Response) -> bool:
-    """Whether it uses up one of `max_pages`: sitemaps, redirects and refusals do not."""
+    """Tell whether it uses up one of `max_pages`: sitemaps, redirects and refusals do not."""
     return response.request.role in ("page", "paper") and response.status != 0 and not response.redirect
 
 
@@ -59,7 +59,7 @@ def _without_locks(path: Path, options: str) -> closing[sqlite3.Connection]:
 
 class Frontier:
     def __init__(self, snapshot: Path, link_rules: str, warcs: Mapping[str, int]) -> None:
-        """Starts from the snapshot if it was made by the same rules from these WARC files, else empty."""
+        """Load the snapshot if the same rules made it from these WARC files, or else start empty."""
         self._snapshot, self._rules = snapshot, [_VERSION, link_rules]
         remove_partials(snapshot)
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -102,7 +102,7 @@ class Frontier:
         return row[0] if row else None
 
     def add(self, requests: Iterable[Request]) -> None:
-        """Queues the new ones. A refresh skips a known one whose listing gives the same stamp as before."""
+        """Queue the new requests. A refresh skips a known one whose listing gives the same stamp as before."""
         for request in requests:
             host, rank = host_of(request.url), request.depth if request.role in ("page", "paper") else -1
             changed = self._db.execute(
@@ -121,17 +121,17 @@ class Frontier:
                     (rank, request.role, json.dumps(request.to_json()), request.url, rank),
                 )
 
-    def next_for(self, host: str, only_known: bool) -> Waiting | None:
-        """Listings first, then breadth first. `only_known` leaves out what was never fetched."""
+    def next_for(self, host: str, only_known: bool) -> QueuedRequest | None:
+        """Return the next request: listings, then breadth first. `only_known` leaves out what was never fetched."""
         row = self._db.execute(
             "SELECT request, digest, validators, counted FROM urls "
             f"WHERE host = ? AND {_WAITING} AND (counted OR stored OR NOT ?) ORDER BY rank, rowid LIMIT 1",
             (host, only_known),
         ).fetchone()
-        return row and Waiting(Request.from_json(json.loads(row[0])), row[1], json.loads(row[2] or "{}"), row[3])
+        return row and QueuedRequest(Request.from_json(json.loads(row[0])), row[1], json.loads(row[2] or "{}"), row[3])
 
     def absorb(self, response: Response, findings: Findings) -> None:
-        """Settles the response's address and queues what it leads to."""
+        """Record the response, and queue what it leads to."""
         request = response.request
         if request.role == "robots":
             self._db.execute("REPLACE INTO policies VALUES (?, ?)", (request.url, response.digest))
@@ -170,37 +170,37 @@ class Frontier:
         return bool(self._one("SELECT url FROM contents WHERE digest = ?", digest) != url)
 
     def _without_traps(self, url: str, findings: Findings) -> list[Request]:
-        """After many pages of one shape that differ only in their digits, such pages lead to no more of them."""
+        """Return the links to follow. After many pages that differ only in their digits, none lead to more such."""
         if findings.template is None:
             return findings.links
         shape, calendar = shape_of(url), looks_like_calendar(url)
         barren = self._is_repeat(f"text {findings.template}", url)
         run = (self._one("SELECT pages FROM barren WHERE shape = ?", shape) or 0) + 1 if barren else 0
         self._db.execute("REPLACE INTO barren VALUES (?, ?)", (shape, run))
-        if run <= (_BARREN_CALENDAR_PAGES if calendar else _BARREN_OTHER_PAGES):
+        if run <= (_MOST_REPEATED_CALENDAR_PAGES if calendar else _MOST_REPEATED_OTHER_PAGES):
             return findings.links
         return [link for link in findings.links if shape_of(link.url) != shape and not looks_like_calendar(link.url)]
 
     def reopen(self, refresh: bool) -> None:
-        """Queues the failures that may have passed and, for a refresh, all that may have changed."""
+        """Queue the transient failures again and, for a refresh, all that may have changed."""
         if refresh:
             self._db.execute("DELETE FROM urls WHERE role = 'search'")
             self._db.execute("UPDATE urls SET state = 'stale' WHERE state = 'done' AND NOT (role = 'paper' AND stored)")
         # A cursor expires within minutes, so a search that was cut short starts again.
         for keyword in self.unfinished_searches():
-            self._db.execute(f"DELETE FROM urls WHERE {_OF_KEYWORD}", [keyword])
+            self._db.execute(f"DELETE FROM urls WHERE {_FOR_KEYWORD}", [keyword])
         self._db.execute("UPDATE urls SET state = 'queued' WHERE state IN ('failed', 'refused')")
         self._woken |= {host for (host,) in self._db.execute(f"SELECT DISTINCT host FROM urls WHERE {_WAITING}")}
 
     def _forget_cursors(self, keyword: str) -> None:
-        self._db.execute(f"DELETE FROM urls WHERE {_OF_KEYWORD} AND NOT stored", [keyword])
+        self._db.execute(f"DELETE FROM urls WHERE {_FOR_KEYWORD} AND NOT stored", [keyword])
 
     def unfinished_searches(self) -> list[str]:
         query = "SELECT DISTINCT json_extract(request, '$.meta.keyword') FROM urls WHERE role = 'search' AND NOT stored"
         return [keyword for (keyword,) in self._db.execute(query)]
 
     def take_woken_hosts(self) -> set[str]:
-        """The hosts that have got new work since the last call."""
+        """Return the hosts that have got new work since the last call."""
         woken, self._woken = self._woken, set()
         return woken
 

@@ -1,4 +1,4 @@
-"""Where a source's crawl starts, and how far it may go."""
+"""Decides where a source's crawl starts, and how far it may go."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def numbered_url(pages: NumberedPages, number: int) -> str:
 
 
 def _series_pattern(pages: NumberedPages) -> re.Pattern[str]:
-    """With or without a slash at the end of the path: sites redirect from the one to the other."""
+    """Match the series' URLs with or without a trailing slash, since sites redirect from one to the other."""
     path, mark, query = numbered_url(pages, int(_PLACEHOLDER)).partition("?")
     pattern = f"{re.escape(path.removesuffix('/'))}/?{re.escape(mark + query)}"
     return re.compile(pattern.replace(_PLACEHOLDER, r"(-?\d{1,18})"))
@@ -55,14 +55,14 @@ class Scope:
             yield from (crossref.search(source.crossref, keyword) for keyword in source.crossref.keywords)
 
     def numbering(self, url: str) -> tuple[NumberedPages, int] | None:
-        """The series that this address belongs to, and its number there."""
+        """Return the series that this address belongs to, and its number there."""
         for pages, pattern in zip(self.source.pages, self._numbered, strict=True):
             if match := pattern.fullmatch(url):
                 return pages, int(match[1])
         return None
 
     def is_configured(self, url: str) -> bool:
-        """Whether the user wrote this very host and port. No other may be a private address."""
+        """Tell whether the user wrote this very host and port. No other may be a private address."""
         return host_of(url) in self._hosts
 
     def has_host(self, url: str) -> bool:
@@ -71,7 +71,7 @@ class Scope:
         return named or self.source.crossref is not None
 
     def wants(self, request: Request) -> bool:
-        """Whether the patterns let it through. What the user named always is."""
+        """Tell whether `include` and `exclude` let it through. A URL that the user named always passes."""
         origin = request.via[0] if request.via else request.url
         if origin in self._starts or request.role == "search" or self.numbering(origin):
             return True
@@ -79,7 +79,7 @@ class Scope:
         return included and not _any_match(self.source.exclude, request.url)
 
     def follows(self, request: Request) -> bool:
-        """Whether a link that a page merely contains is fetched."""
+        """Tell whether a link that a page merely contains is fetched."""
         depth, url = self.source.max_depth, request.url
         if depth is None and not self.source.url:
             depth = 1  # the pages that the listings name, and no further
@@ -90,7 +90,7 @@ class Scope:
         return not self.source.keep or _any_match(self.source.keep, url)
 
     def refusal(self, request: Request) -> Skip | None:
-        """Why a listed address, or the target of a redirect, is counted but not fetched."""
+        """Return why a listed address, or the target of a redirect, is counted but not fetched."""
         if request.url.startswith(crossref.NO_ADDRESS):
             return Skip("no_pdf", "Crossref gives no address for this work")
         if not self.has_host(request.url):

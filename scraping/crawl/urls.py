@@ -1,4 +1,4 @@
-"""One spelling for each address, and what an address alone tells about its page."""
+"""Normalises URLs, and judges what a URL alone tells: its host, a private address, a crawler trap."""
 
 import ipaddress
 import re
@@ -40,7 +40,7 @@ _CALENDAR = re.compile(
 
 
 def normalise(link: str, base: str = "") -> str | None:
-    """The absolute address without fragment, session or tracking; None unless it is plain http(s)."""
+    """Return the absolute URL without fragment, session or tracking, or None unless it is plain http(s)."""
     try:
         url = URL(urljoin(base, link.strip()))
         if url.scheme not in ("http", "https") or not url.raw_host or url.raw_user is not None:
@@ -53,12 +53,12 @@ def normalise(link: str, base: str = "") -> str | None:
 
 
 def host_of(url: str) -> str:
-    """The host, with its port if that is unusual. Rates and scopes go by it."""
+    """Return the host, with its port if that is unusual. Rates and scopes go by it."""
     return urlsplit(url).netloc
 
 
 def is_public(address: str) -> bool:
-    """Whether a numeric address is on the public internet. Anything that cannot be read as one is not."""
+    """Tell whether an IP address is on the public internet. Anything that cannot be parsed as one is not."""
     try:
         ip = ipaddress.ip_address(address)
     except ValueError:
@@ -73,7 +73,7 @@ def is_public(address: str) -> bool:
 
 
 def is_worth_following(url: str) -> bool:
-    """False for media, for actions such as logging in, and for paths that grow without end."""
+    """Return False for media, for actions such as logging in, and for paths that grow without end."""
     path = urlsplit(url).path
     segments = [segment for segment in path.split("/") if segment and not segment.isdigit()]
     endless = path.count("/") > 20 or any(segments.count(segment) > 3 for segment in segments)
@@ -85,11 +85,11 @@ def looks_like_calendar(url: str) -> bool:
 
 
 def without_tokens(url: str) -> str:
-    """Without what could be a session id under a name that we do not know."""
+    """Remove what could be a session id under a name that we do not know."""
     return _TOKEN.sub("", url)
 
 
 def shape_of(url: str) -> str:
-    """What the addresses of one endless series have in common."""
+    """Return what the URLs of one endless series have in common."""
     host = host_of(url)
     return host + re.sub(r"-?\b(?=[a-zA-Z]*\d)[a-zA-Z\d]+", "0", url.partition(host)[2])

@@ -1,1 +1,1 @@
-"""From the bytes of a page or a PDF to its text. Nothing here touches the network."""
+"""Extracts the text of pages and PDFs. Nothing here touches the network."""

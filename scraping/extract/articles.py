@@ -29,7 +29,7 @@ class _Mark(IntEnum):
     CLUTTER = 1
     """Navigation, sharing or advertising. Layouts give such names to an article's wrappers too."""
     FOREIGN = 2
-    """Text about the article or from elsewhere, however much it reads like prose: comments, captions, teasers."""
+    """Text about the article or from elsewhere, however much it reads like prose: comments, captions, other stories."""
 
 
 _FOREIGN_WORDS = re.compile(
@@ -41,7 +41,6 @@ _CLUTTER_WORDS = re.compile(
     r"|newsletter|subscri\w+|signup|login|promo\w*|sponsor\w*|ads?|advert\w*|banner|popup|modal|widget|teaser|popular"
     r"|trending|tags|meta|author|date|timestamp|gallery|slideshow|carousel|player|nocontent|cta|excerpt"
 )
-_BODY_CLASS = re.compile(r"(?<!\S)(?:hentry|(?:article|entry|post|story)[-_]*(?:body|content|text))(?!\S)", re.I)
 _CLUTTER_TAGS = frozenset(["nav", "aside", "footer", "form", "dialog", "menu", "label"])
 _CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementary", "dialog", "search"])
 _HEADINGS = frozenset(["h1", "h2", "h3", "h4", "h5", "h6"])
@@ -60,7 +59,7 @@ FEWEST_TEMPLATE_PAGES = 4
 # Sizes are in characters.
 _SENTENCE = 60
 _SHORT_ARTICLE = 200
-_LONGEST_TEASER = 400
+_LONG_PARAGRAPH = 400
 _DEPTH_DISCOUNT = 0.7
 _TRUST = {_Mark.NONE: 1.0, _Mark.CLUTTER: 0.5, _Mark.FOREIGN: 0.1}
 _WORTH_WIDENING = 0.25
@@ -138,8 +137,6 @@ def _size(text: str) -> int:
 
 @lru_cache(maxsize=20_000)
 def _mark_by_names(names: str) -> _Mark:
-    if _BODY_CLASS.search(names):
-        return _Mark.NONE
     words = [word.lower() for word in _NAME_WORD.findall(_STATE_CLASS.sub("", names))]
     if any(map(_FOREIGN_WORDS.fullmatch, words)):
         return _Mark.FOREIGN
@@ -206,6 +203,8 @@ class _Outline:
 
     def _add(self, index: int, block: Block) -> float:
         """Count a block for its element, and return how much prose it is."""
+        if block.tag == "p" and _ends_sentence(block):  # inline markup has no say over a sentence, even a whole one
+            block.element = _holder(block)
         element, missing = block.element, []
         while element is not None and element not in self._nodes:
             missing.append(element)
@@ -232,13 +231,9 @@ class _Outline:
         if is_wrapper or node.first <= self._headline <= node.last:
             return _Mark.NONE if all_prose > _SHORT_ARTICLE else node.mark
         if node.mark == _Mark.CLUTTER and node.prose and node.element.tag not in _CLUTTER_TAGS:
-            is_quoted_post = len(blocks) <= 4 and node.element.find(".//blockquote") is not None
-            return _Mark.NONE if is_quoted_post or _continues_text(node, blocks) else node.mark
-        if node.mark or node.prose > _LONGEST_TEASER:
+            return _Mark.NONE if _continues_text(node, blocks) else node.mark
+        if node.mark or node.prose > _LONG_PARAGRAPH:
             return node.mark
-        is_cut_short = blocks[-1].text.endswith(("...", "…", "…]", "...]"))
-        if is_cut_short and blocks[0].linked and node.element.tag in ("li", "article"):
-            return _Mark.FOREIGN
         return _Mark.CLUTTER if _is_picture(node, blocks) else _Mark.NONE
 
     def main_text(self) -> str:
@@ -254,10 +249,7 @@ class _Outline:
         body = next((node for node in core.lineage() if node.first < node.last), core)
         repeated = (block.text for block in self._blocks[body.first : body.last + 1] if block.text in self._template)
         self.is_mostly_template = sum(map(_size, repeated)) > 2 * body.prose
-        first = article.first
-        if first <= self._headline <= article.last and sum(self._prose[first : self._headline]) < _SENTENCE:
-            first = self._headline
-        candidates = [*self._lead(article), *self._blocks[first : article.last + 1]]
+        candidates = [*self._lead(article), *self._blocks[article.first : article.last + 1]]
         kept = [block for block in candidates if not self._is_clutter(block, article)]
         while kept and self._is_trailer(kept[-1]):
             kept.pop()
@@ -277,7 +269,7 @@ class _Outline:
                 return own
             if node.last < self._headline:
                 return own * 0.3
-            between = max(0.0, before[node.first] - before[self._headline] - _LONGEST_TEASER)
+            between = max(0.0, before[node.first] - before[self._headline] - _LONG_PARAGRAPH)
             return own / (1 + between / 1000)
 
         core = max((node for node in self._nodes.values() if node.prose), key=score, default=None)

@@ -28,6 +28,7 @@ _MAY_OPT_OUT = re.compile(rb"noai|train|tdm-", re.I)
 _XMP_RESERVATION = re.compile(rb"tdm:reservation(?:=[\"']|>\s*)1")
 _TEMPLATE_SAMPLE = 20
 _THREAD_CHARACTERS = 1_000_000  # a longer thread is cut between pages
+_TAG = re.compile(r"</[a-z]\w*>|<(?:br|p|img)\b[^>]*>", re.I)
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,6 @@ def _row(page: Page, text: str, meta: dict[str, Any]) -> Row:
 def _sound(text: str) -> str:
     """Replace lone surrogates, which JSON and PDFs can hold and Arrow cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-_TAG = re.compile(r"</[a-z]\w*>|<(?:br|p|img)\b[^>]*>", re.I)
 
 
 def load_json(page: Page) -> Any:

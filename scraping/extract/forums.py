@@ -1,4 +1,4 @@
-"""Recognising a forum's engine from a page, and taking its posts without signatures or repeated quotes."""
+"""Recognises forum threads, takes their posts without signatures or repeated quotes, and orders their pages."""
 
 import re
 from collections.abc import Iterable
@@ -76,6 +76,18 @@ _QUOTE_HEADINGS = ".bbCodeBlock-title, .attribution, .ipsQuote_citation"
 _QUOTE_MARK = "\ue000"
 _SHORT_REPLY = 80  # characters
 _RUN = 24  # characters; long enough that two texts do not share a run by chance, in any script
+_PAGE_MARK = re.compile(
+    r"[?&;](?:page|paged|pg|start|st|offset|halaman)=(?P<a>\d{1,9})(?=[&;]|$)"
+    r"|/\+(?P<b>\d{1,9})/?(?=\?|$)"
+    r"|[/-](?:page|halaman)[-/_]?(?P<c>\d{1,9})(?:\.html?|/)?(?=[?&]|$)"
+    r"|/index(?P<d>\d{0,9})\.html?$"
+)
+_THREAD_ID = re.compile(
+    r"(?P<root>.*?)(?:index|forum|viewtopic|showthread|viewthread)\.php\?(?:.*[&;])?(?:t|tid|showtopic)=(?P<id>\d+)"
+)
+_DISCUZ_REWRITE = re.compile(r"(?P<root>.*/)thread-(?P<id>\d+)-(?P<page>\d{1,9})-\d+\.html")
+_DISCOURSE_TOPIC = re.compile(r"(?P<root>.*?)/t/[^/]*[^/\d][^/]*/(?P<id>\d+)/?")
+_SLUG_WITH_ID = re.compile(r".*?[/?](?:threads/[^/]*?\d+|topic/\d+[^/?]*)(?=/?(?:[?&]|$))")
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ Post = list[Passage]
 
 
 def recognise(source: str, tree: HtmlElement) -> tuple[Engine, list[HtmlElement]] | None:
-    """The engine that made this page and the bodies of its posts, or None if it is not a thread."""
+    """Return the engine that made this page and the bodies of its posts, or None if it is not a thread."""
     if "post_text" in source and "wp-content/themes" in source:  # blog themes use Invision's name for an article
         return None
     for engine in ENGINES:
@@ -98,7 +110,7 @@ def recognise(source: str, tree: HtmlElement) -> tuple[Engine, list[HtmlElement]
 
 
 def read_posts(bodies: list[HtmlElement], engine: Engine | None) -> list[Post]:
-    """Each post in page order. A reply nested in another is a post of its own."""
+    """Return each post in page order. A reply nested in another is a post of its own."""
     every = set(bodies)
     return [_read_post(body, engine, every) for body in bodies]
 
@@ -119,7 +131,7 @@ def _read_post(body: HtmlElement, engine: Engine | None, bodies: set[HtmlElement
 
 
 def thread_text(posts: Iterable[Post]) -> list[str]:
-    """The text of each post. A quote stays only if it brings words from outside the thread."""
+    """Return the text of each post. A quote stays only if it brings words from outside the thread."""
     texts, seen, said = list[str](), set[str](), ""
     for post in posts:
         whole = "\n\n".join(passage.text for passage in post)
@@ -141,22 +153,8 @@ def _repeats(quote: str, said: str) -> bool:
     return letters[-_RUN:] in said or sum(run in said for run in runs) * 2 >= len(runs)
 
 
-_PAGE_MARK = re.compile(
-    r"[?&;](?:page|paged|pg|start|st|offset|halaman)=(?P<a>\d{1,9})(?=[&;]|$)"
-    r"|/\+(?P<b>\d{1,9})/?(?=\?|$)"
-    r"|[/-](?:page|halaman)[-/_]?(?P<c>\d{1,9})(?:\.html?|/)?(?=[?&]|$)"
-    r"|/index(?P<d>\d{0,9})\.html?$"
-)
-_THREAD_ID = re.compile(
-    r"(?P<root>.*?)(?:index|forum|viewtopic|showthread|viewthread)\.php\?(?:.*[&;])?(?:t|tid|showtopic)=(?P<id>\d+)"
-)
-_DISCUZ_REWRITE = re.compile(r"(?P<root>.*/)thread-(?P<id>\d+)-(?P<page>\d{1,9})-\d+\.html")
-_DISCOURSE_TOPIC = re.compile(r"(?P<root>.*?)/t/[^/]*[^/\d][^/]*/(?P<id>\d+)/?")
-_SLUG_WITH_ID = re.compile(r".*?[/?](?:threads/[^/]*?\d+|topic/\d+[^/?]*)(?=/?(?:[?&]|$))")
-
-
 def thread_place(url: str) -> tuple[str, int]:
-    """A key that all pages of one thread share, and a number that sorts them. The first page has 0 or 1."""
+    """Return a key that all pages of a thread share, and a number that sorts them: 0 or 1 for the first."""
     url = url.partition("://")[2].removeprefix("www.")
     if match := _DISCUZ_REWRITE.match(url):
         return f"{match['root']}#{match['id']}", int(match["page"])

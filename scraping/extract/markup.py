@@ -45,6 +45,7 @@ _MATHML = {
     "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{}", "mover": "{}^{}", "munder": "{}_{}",
     "munderover": "{}_{}^{}", "mfrac": "{}/{}", "mroot": "{}^(1/{})",
 }  # fmt: skip
+_MAX_EXPONENT = 30  # characters
 _MAX_COLUMNS = 30
 _MAX_CELL = 400  # characters; a table with a longer cell of several blocks lays out the page
 _MAX_REPEATED_CELL = 80
@@ -310,13 +311,18 @@ def _rewritten(element: HtmlElement, before: str) -> str | None:
     if element.tag == "math":
         source = element.get("alttext") or element.xpath("string(.//annotation[contains(@encoding, 'tex')])")
         return _tex(source) if source.strip() else _mathml(element)
-    text = element.text_content()
+    text: str = element.text_content()
     word = text.strip()
     if re.fullmatch(r"[-−+(]*[0-9][-−+=()0-9]*|[-−+]", word):
         return text.translate(_SCRIPT_DIGITS[element.tag])
     # 1st, 2e and Mme are words, and [3] is a note; 2^n and V_max are not.
     is_ordinal = element.tag == "sup" and word.isalpha() and (len(word) > 1 or (before.isdigit() and word in "eoaºª"))
-    if is_ordinal or not (before.isalnum() or before == ")") or not re.match(r"[-−+]?\w", text):
+    if (
+        is_ordinal
+        or len(word) > _MAX_EXPONENT
+        or not (before.isalnum() or before == ")")
+        or not re.match(r"[-−+]?\w", text)
+    ):
         return None
     return ("^" if element.tag == "sup" else "_") + text.replace(word, _grouped(word))
 
@@ -332,7 +338,7 @@ def _tex(source: str) -> str:
 
 def _image_text(image: HtmlElement) -> str:
     """Return the alt text of a formula or an emoji, which is part of its sentence. A picture's is not."""
-    alt = image.get("alt", "").strip()
+    alt: str = image.get("alt", "").strip()
     if not alt or len(alt) > 1000:
         return ""
     if len(alt) <= 12 and not re.search(r"[\w!-~]", alt):
@@ -349,6 +355,6 @@ def _mathml(element: HtmlElement, depth: int = 0) -> str:
     if (form := _MATHML.get(element.tag)) and form.count("{}") == len(terms):
         return form.format(*map(_grouped, terms))
     separator = {"mtable": "; ", "mtr": ", ", "mfenced": ", "}.get(element.tag, "")
-    own = element.text or ""
+    own: str = element.text or ""
     text = (own if element.tag == "mtext" else own.strip()) + separator.join(terms)
     return {"msqrt": f"√{_grouped(text)}", "mfenced": f"({text})"}.get(element.tag, text)

@@ -55,9 +55,9 @@ def _require_sound(text: str) -> None:
 
 
 def join_lines(lines: list[str]) -> str:
-    """A paragraph ends at a line that stops short of its neighbours' width, or before a list item.
+    """Join lines into paragraphs, but keep the break after a hyphen.
 
-    A line that ends in a hyphen keeps its line break.
+    A paragraph ends at a line that stops short of its neighbours' width, or before a list item.
     """
     pieces = []
     for row, line in enumerate(lines[:-1]):

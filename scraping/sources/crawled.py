@@ -1,4 +1,4 @@
-"""A crawl's stored responses in the order of their addresses, with the pages of each thread together."""
+"""Reads a crawl's stored responses in the order of their addresses, with the pages of each thread together."""
 
 import itertools
 import sqlite3
@@ -17,7 +17,7 @@ from ..extract.documents import Row, dropped, learn_templates, rows_of
 from ..extract.forums import thread_place
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts
-from .batch import Batch
+from . import Batch
 
 _BATCH_BYTES = 64 << 20
 _BATCH_THREADS = 2000
@@ -53,7 +53,7 @@ class _Stored(Batch):
 
 
 def why_not_kept(response: Response, scope: Scope) -> Skip | None:
-    """Judged by today's settings, which may be narrower than those that fetched it."""
+    """Return why the response gives no document by the current settings, which may have narrowed since."""
     if refusal := scope.refusal(response.request):
         return refusal
     if response.reason:
@@ -62,11 +62,11 @@ def why_not_kept(response: Response, scope: Scope) -> Skip | None:
 
 
 def crawled_batches(name: str, source: Source, folder: Path, warcs: Mapping[str, int]) -> Iterator[Batch]:
-    """Reads only the given bytes of each file, so a crawler may be adding to them meanwhile."""
+    """Yield batches from only the given bytes of each file, so a crawler may be adding to them meanwhile."""
     sites = SiteOptOuts()
     with closing(sqlite3.connect("")) as index:  # a temporary file: memory does not grow with the crawl
         index.execute("CREATE TABLE pages (url TEXT PRIMARY KEY, thread, number, warc, start, size, ok, wanted)")
-        # The newest response stands, but a failure never displaces a page.
+        # The newest response wins, but a failure never displaces a page.
         index.executemany(
             """INSERT INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (url) DO UPDATE
             SET warc = excluded.warc, start = excluded.start, size = excluded.size, ok = excluded.ok,

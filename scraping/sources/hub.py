@@ -21,7 +21,7 @@ from mallam.readers.rows import to_document
 from mallam.retry import retry
 
 from ..extract.documents import Row
-from .batch import Batch
+from . import Batch
 
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 50_000

@@ -12,7 +12,7 @@ from mallam.readers.files import CODE_SUFFIXES, PAGE_SUFFIXES
 
 from ..extract.documents import Row, Templates, dropped, learn_templates, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
-from .batch import Batch
+from . import Batch
 from .warc import warc_batches
 
 MAX_FILE_BYTES = 200_000_000

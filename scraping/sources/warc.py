@@ -20,7 +20,7 @@ from mallam.url_keys import without_keys
 from ..extract.documents import dropped, learn_templates, rows_of
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts, page_opt_out
-from .batch import Batch
+from . import Batch
 
 MAX_RECORD_BYTES = 50_000_000
 _BATCH_BYTES = 32 << 20

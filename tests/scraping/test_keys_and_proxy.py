@@ -7,6 +7,8 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
+from mallam.scraping.crawl.archive import Request, Response, to_record
+
 from .web import Reply, article, prose, redirect
 
 KEY = "k3y9Zq7Lm2Xv81"
@@ -40,6 +42,16 @@ def test_a_key_is_sent_but_is_in_nothing_stored_or_printed(serve, run, monkeypat
     assert list(run.drops().values()) == ["connection_failed"]
     assert KEY not in result.stdout + result.stderr
     assert not any(KEY.encode() in content for content in everything_stored(run.folder))
+
+
+def test_a_key_in_a_crawl_that_an_earlier_release_stored_reaches_no_document(serve, run):
+    site = serve({})
+    (folder := run.folder / "crawl/site").mkdir(parents=True)
+    stored = Response(Request(f"{site.url}/?api_key={KEY}"), 200, {"content-type": "text/html"}, article(1).encode())
+    (folder / "000001-00000.warc.gz").write_bytes(to_record(stored))
+    run({"url": stored.request.url, "max_depth": 0})
+    assert (list(run.texts().values()), site.paths) == ([prose(1)], [])
+    assert not any(KEY.encode() in content for content in everything_stored(run.folder / "documents"))
 
 
 def test_an_unset_key_is_named_before_any_request(serve, run):
@@ -85,6 +97,14 @@ def test_a_proxy_that_refuses_is_a_network_failure_and_its_password_is_not_kept(
     message = run({"url": f"{scheme}://{site.host}/"}, status=1, proxy=True).stderr
     assert ("407" in message, KEY in message, site.hits) == (True, False, [])
     assert not any(KEY.encode() in content for content in everything_stored(run.folder))
+
+
+def test_the_stand_alone_command_takes_the_proxy_too(serve, proxy, cli, tmp_path):
+    site = serve({})
+    proxy.routes[f"{site.url}/"] = article(1)
+    assert prose(1) in cli("scrape", site.url, "--proxy", "--rate", 1000).stdout
+    cli("scrape", site.url, "--proxy", "--rate", 1000, "--out", tmp_path / "docs.jsonl")
+    assert (json.loads((tmp_path / "docs.jsonl").read_text())["text"], site.hits) == (prose(1), [])
 
 
 def test_asking_for_a_proxy_without_one_is_refused(serve, run, proxy, monkeypatch):

@@ -32,6 +32,7 @@ def test_a_scanned_pdf_is_dropped_as_that():
     assert skipped.value.reason == "scanned_pdf"
 
 
+@pytest.mark.slow
 def test_real_pdfs_give_paragraphs(shared_data):
     for path in (shared_data / "formats/pdf").glob("*.pdf"):
         text = pdf_text(path.read_bytes())
