@@ -158,11 +158,7 @@ def _continued_config(model: ModelConfig, folder: Path, vocab_size: int, context
                 f"model.{key} is {wanted}, but the model in {model.init_from} has {actual}. "
                 "With model.init_from, leave out the preset and the sizes."
             )
-    if vocab_size > found["vocab_size"]:
-        raise UserError(
-            f"The shards use {vocab_size} tokens, but the model in {model.init_from} knows only "
-            f"{found['vocab_size']}. Pack the data with that model's own tokenizer."
-        )
+    found["vocab_size"] = max(found["vocab_size"], vocab_size)
     found["max_position_embeddings"] = max(found["max_position_embeddings"], context)
     if model.sliding_window is None:
         return found
@@ -237,7 +233,7 @@ def check_base(config: RunConfig) -> None:
     download_base(base, with_weights=True)
     _check_weights(base, shape)
     if makes_shards:
-        _check_tokenizer(base, present if use is None else Path(use))
+        added_tokens(base, present if use is None else Path(use))
 
 
 def download_base(folder: Path, *, with_weights: bool) -> None:
@@ -267,18 +263,26 @@ def check_init_from(model: ModelConfig, tokenizer_dir: Path) -> None:
     if model.init_from is not None:
         pretrained_config(model.init_from)
         weight_files(model.init_from)
-        _check_tokenizer(model.init_from, tokenizer_dir)
+        added_tokens(model.init_from, tokenizer_dir)
 
 
-def _check_tokenizer(base: Path, tokenizer_dir: Path) -> None:
+def added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, str]:
+    """Returns the tokens that a tokenizer adds to the base's, by id. Refuses one that changes any of the base's ids."""
     files = [folder / "tokenizer.json" for folder in (base, tokenizer_dir)]
-    if all(file.is_file() for file in files):
-        theirs, ours = (_read_json(file).get("model", {}).get("vocab") for file in files)
-        if theirs != ours:
-            raise UserError(
-                f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({base}), so the model would "
-                f"read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
-            )
+    if not all(file.is_file() for file in files):
+        return {}
+    theirs, ours = map(_read_json, files)
+    old, new = (definition.get("model", {}).get("vocab") for definition in (theirs, ours))
+    if old == new:
+        return {}
+    if isinstance(old, dict) and isinstance(new, dict):
+        special = {token["content"]: token["id"] for token in theirs.get("added_tokens", ())}
+        if (old | special).items() <= new.items():
+            return {number: token for token, number in new.items() if token not in old and token not in special}
+    raise UserError(
+        f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({base}), so the model would "
+        f"read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
+    )
 
 
 def _check_weights(folder: Path, shape: Shape) -> None:

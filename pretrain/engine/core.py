@@ -184,7 +184,7 @@ class Engine:
         first_weights: Callable[[Slice], Tensor]
         if config.model.init_from is not None:
             download_base(config.model.init_from, with_weights=True)
-            first_weights = PretrainedWeights(config.model.init_from).read
+            first_weights = PretrainedWeights(config.model.init_from, config.data_dir / "tokenizer").read
         else:
             first_weights = functools.partial(random_weights, seed=config.seed, std=config.model.init_std)
         for part in self._zero.weights():

@@ -148,7 +148,7 @@ def _check_names(config: RunConfig) -> None:
 
 def _expected_vocab_size(config: RunConfig) -> int:
     if config.model.init_from is not None:
-        return int(model_config(config.model, 0, config.pack.context)["vocab_size"])
+        return int(model_config(config.model, 0, config.pack.context)["vocab_size"]) + config.tokenizer.add_tokens
     return config.tokenizer.vocab_size
 
 

@@ -12,7 +12,8 @@ from tests.pretrain.release.runs import _trained, new_run
 from .cases import BASES, save_base
 from .group_runner import run_probes
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", BASES)]
+pytestmark = pytest.mark.slow
+families = pytest.mark.parametrize("family", BASES)
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +21,7 @@ def two(tmp_path_factory):
     return run_probes(f"{__package__}.base_probes", 2, tmp_path_factory.mktemp("bases"))
 
 
+@families
 def test_a_base_starts_from_its_own_loss_and_trains_as_transformers_would(two, family):
     found = two["continued"][family]
     assert found["first"][1] == pytest.approx(found["first"][0], rel=1e-6)
@@ -28,6 +30,7 @@ def test_a_base_starts_from_its_own_loss_and_trains_as_transformers_would(two, f
     assert max(found["errors"].values()) < 1e-4, found["errors"]
 
 
+@families
 def test_a_run_survives_a_kill_and_a_resize_and_exports_the_bases_own_type(
     tmp_path, tmp_path_factory, fork_server, family
 ):
@@ -52,3 +55,15 @@ def test_a_run_survives_a_kill_and_a_resize_and_exports_the_bases_own_type(
     assert type(exported) is type(base)
     assert json.loads((run.dir / "model" / "config.json").read_text())["architectures"] == [type(base).__name__]
     torch.testing.assert_close(exported(ids).logits, base(ids).logits)
+
+
+def test_a_base_grows_with_added_tokens_from_the_text_to_the_export(tmp_path, tmp_path_factory, fork_server):
+    inputs = _trained(tmp_path_factory.getbasetemp() / "release")
+    base = inputs / "run" / "model"
+    run = new_run(tmp_path / "run", ".", inputs).set(model={"init_from": str(base)}, train__steps=1)
+    run.set(tokenizer={"use": str(base), "add_tokens": 10})
+    pipeline.run(run.config, until="export")
+    before, after = (
+        json.loads((folder / "config.json").read_text())["vocab_size"] for folder in (base, run.dir / "model")
+    )
+    assert before < after <= before + 10
