@@ -56,7 +56,7 @@ def torchrun(workers: int) -> list[Any]:
 def rank_environment(processes: int) -> dict[str, str]:
     threads = max(1, len(os.sched_getaffinity(0)) // processes)
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
+    return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
 
 def timed_run(setup: Setup, scratch: Path) -> Result:
