@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .console import warn
 from .errors import RunError
 
 if TYPE_CHECKING:
     from .config import RunConfig
+    from .ray_runtime import ClusterView
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 # One task at work and one waiting keep a worker busy, and bound the memory that tasks hold.
 _TASKS_PER_WORKER = 2
+_LATE_S = 10.0
 
 
 def usable_cores() -> int:
@@ -74,8 +77,8 @@ class _PoolExecutor(Executor):
 
 
 class _RayExecutor(Executor):
-    def __init__(self, workers: int | None) -> None:
-        self._limit = workers
+    def __init__(self, workers: int | None, cluster: "ClusterView") -> None:
+        self._limit, self._cluster = workers, cluster
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         import ray
@@ -86,9 +89,23 @@ class _RayExecutor(Executor):
         shared = ray.put(function)
         ahead = self._limit or self.workers * _TASKS_PER_WORKER
         try:
-            yield from _ordered(lambda task: remote.remote(shared, task), ray.get, tasks, ahead)
+            yield from _ordered(lambda task: remote.remote(shared, task), self._result, tasks, ahead)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
+
+    def _result(self, future: Any) -> Any:
+        """Waits for a task. While it is late, the nodes are probed, and the user is told what holds it up."""
+        import ray
+
+        probed: set[str] = set()
+        told = None
+        while not ray.wait([future], timeout=_LATE_S)[0]:
+            if (reason := self._cluster.reason_to_wait(probed)) and reason != told:
+                warn(f"Waiting for {reason}. Unfinished tasks will run again; finished parts are kept.")
+            told, probed = reason, set(self._cluster.nodes)
+            for node in probed:
+                self._cluster.suspect(node)
+        return ray.get(future)
 
 
 def _apply(function: Callable[[Task], Result], task: Task) -> Result:
@@ -134,7 +151,7 @@ def open_executor(config: "RunConfig", threads: bool = False) -> Iterator[Execut
         with local_executor(config.executor.workers, threads) as executor:
             yield executor
     else:
-        from .ray_runtime import connected
+        from .ray_runtime import ClusterView, connected
 
-        with connected(config.ray.address):
-            yield _RayExecutor(config.executor.workers)
+        with connected(config.ray.address), contextlib.closing(ClusterView(_LATE_S)) as cluster:
+            yield _RayExecutor(config.executor.workers, cluster)

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +36,10 @@ ONE_MACHINE = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "RAY_worker_niceness": "0",
 }
+
+KEEPALIVE = {"RAY_grpc_client_keepalive_time_ms": "30000"}
+"""A worker drops its connections during a cut of the link, and a caller learns of it only by its own ping: after five
+minutes, unless set. Workers ping every 10 s, so a healthy connection never needs this one."""
 
 RECONNECT_VARIABLE = "RAY_gcs_rpc_server_reconnect_timeout_s"
 """How long a Ray process goes without a head before it exits with status 1; 60 unless set."""
@@ -129,7 +133,8 @@ def connected(address: str | None = None, **embedded: Any) -> Iterator[bool]:
     """
     address = cluster_address(address)
     os.environ.update(QUIET)
-    os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # failures are reported once, in our words
+    for name, value in (KEEPALIVE | {"RAY_LOG_TO_DRIVER": "0"}).items():  # failures are reported once, in our words
+        os.environ.setdefault(name, value)
     if address is None:
         os.environ.update({name: os.environ.get(name, value) for name, value in ONE_MACHINE.items()})
         # Some of Ray's ports bind every interface even so, and they run any code that they are sent.
@@ -192,6 +197,15 @@ class ClusterView:
     def suspect(self, node_id: str) -> None:
         """Counts a node as unusable until it answers a probe. Ray believes in a silent node for up to a minute."""
         self._probes.setdefault(node_id, [])
+
+    def reason_to_wait(self, probed: Collection[str]) -> str | None:
+        """What keeps tasks from finishing, if the cluster does. `probed` are nodes that were suspected a while ago."""
+        if self.head_is_lost:
+            return "Ray's head, which does not answer"
+        nodes = self.nodes
+        if silent := {nodes[name].address for name in probed if name in nodes and name in self._probes}:
+            return f"the Ray node at {', '.join(sorted(silent))}, which does not answer"
+        return None if any(node.total.get("CPU") for node in nodes.values()) else "a Ray node with a CPU"
 
     def close(self) -> None:
         """Ends the thread: Ray ends the whole process if a thread calls it while it shuts down."""

@@ -51,8 +51,10 @@ def fresh_store(shared: dist.Store, rank: int, size: int) -> dist.Store:
         store.wait([f"{number}/rank-{other}" for other in range(1, size)])
         store.set(f"{number}/complete", "yes")
     else:
-        number = 0
+        number, deadline = 0, time.monotonic() + shared.timeout.total_seconds()
         while not store.check([f"{number}/complete"]):
+            if time.monotonic() > deadline:
+                raise RunError(f"The group of {size} ranks did not form. Check that every rank was started.")
             newest = store.add("rounds", 0)
             if newest != number and store.add(f"{newest}/rank-{rank}", 1) == 1:
                 number = newest

@@ -17,7 +17,7 @@ from typing import NoReturn
 from mallam.console import human_bytes, say
 from mallam.cuda import probe_cuda
 from mallam.errors import RunError, UserError
-from mallam.ray_runtime import QUIET, RECONNECT_VARIABLE, SELF_CHECK_VARIABLE, quiet_home
+from mallam.ray_runtime import KEEPALIVE, QUIET, RECONNECT_VARIABLE, SELF_CHECK_VARIABLE, quiet_home
 from mallam.retry import wait_until
 
 # Long enough for the head's node to be made and to pull the image.
@@ -74,7 +74,7 @@ def joined(address: str, port: int, cpus: int, on_long_wait: Callable[[], None] 
     """A Ray program needs a node in its own pod. `on_long_wait` is called once if the head stays away."""
     _wait_for_head(address, on_long_wait)
     command = _ray_start(port, cpus, 0, f"--address={address}")
-    env = os.environ | QUIET | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
+    env = os.environ | QUIET | KEEPALIVE | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
     process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, start_new_session=True)
     try:
         _wait_for_raylet(process, address, port)
@@ -109,7 +109,7 @@ def _ray_start(port: int, cpus: int, gpus: int, *options: str) -> list[str]:
 
 def _become(command: list[str], variables: dict[str, str]) -> NoReturn:
     """Ray takes this process's place, so that the kubelet's SIGTERM reaches it and drains the node."""
-    os.execve(command[0], command, os.environ | QUIET | variables)
+    os.execve(command[0], command, os.environ | QUIET | KEEPALIVE | variables)
 
 
 def _wait_for_head(address: str, on_long_wait: Callable[[], None] | None = None) -> None:

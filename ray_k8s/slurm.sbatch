@@ -5,17 +5,27 @@
 #SBATCH --nodes=5
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+# All of each node's memory: a save copies the model and the optimizer there.
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Five minutes before the time limit the ranks get SIGTERM, save, and exit with 75.
 #SBATCH --signal=TERM@300
 
-MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MASTER_ADDR MASTER_PORT=29500
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+MASTER_ADDR=$(head -n 1 <<< "$nodes")
+# gloo would use the hostname's address, often 127.0.1.1. Take the interface that leads to the job's last node.
+last=$(getent ahostsv4 "$(tail -n 1 <<< "$nodes")" | awk '{ print $1; exit }')
+interface=$(ip -o route get "$last" | sed 's/.* dev \([^ ]*\).*/\1/')
+export MASTER_ADDR MASTER_PORT=29500 GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
+export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 
-srun mallam train -c "${1:?Name the run file.}"
+# --wait ends the other ranks five minutes after the first has exited, in case they hang.
+srun --cpus-per-task="$OMP_NUM_THREADS" --wait=300 mallam train -c "${1:?Name the run file.}"
 status=$?
+# mallam counts crashes across requeues, and exits with 1 on every rank when one repeats.
 if [ "$status" -eq 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -1,6 +1,7 @@
 """The launcher: the one layer that restarts ranks. It finds workers, starts an attempt, and acts on its outcome."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,6 +17,7 @@ from .workers import LocalWorkers, WorkerGroup, most_workers
 
 _POLL_S = 0.05
 _HEARTBEAT_DELAY_S = 2.0
+_WAIT_LOG_S = 30.0  # each wait event is a notification, and a shared cluster's room changes often
 
 
 def launch(task: Task, prepare: Callable[[Lease], None]) -> None:
@@ -60,7 +62,7 @@ class Launcher:
                     raise GaveUp(reason)
 
     def _wait_for_workers(self) -> int:
-        need, logged = self._wanted.min, None
+        need, logged, logged_at = self._wanted.min, None, -math.inf
         while True:
             self._monitor.check()
             if self._monitor.request:
@@ -75,9 +77,9 @@ class Launcher:
                 return min(have, most_workers(self._wanted, self._workers.gpus) or have)
             if logged is None:
                 self._workers.release()  # two runs that each held a part of a cluster would wait for each other
-            if have != logged:
+            if have != logged and time.monotonic() - logged_at > _WAIT_LOG_S:
                 self._monitor.log("wait", have=have, need=need)
-                logged = have
+                logged, logged_at = have, time.monotonic()
             time.sleep(_POLL_S)
 
     def _watch(self, size: int) -> Outcome:

@@ -91,9 +91,9 @@ class _RemoteNode:
         except ray.exceptions.GetTimeoutError:
             late = time.monotonic() - self._asked > (patience_s if self.report else _START_S)
             return self.lost("does not answer") if late else None
-        except ray.exceptions.OutOfMemoryError as error:
-            return Outcome("crashed", f"{error}\nRay killed a worker as its node ran out of memory.", self.ranks[0])
         except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
+                return Outcome("crashed", f"{error}\nRay killed a worker as its node ran out of memory.", self.ranks[0])
             if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
                 return Outcome("crashed", str(error).strip(), self.ranks[0])
             if isinstance(error, ray.exceptions.ActorDiedError):
@@ -118,7 +118,8 @@ class RayWorkers:
         self._room: dict[str, int] = {}
         self._waiting_job: Job | None = None
         self._broken = False
-        self._most, self._requested = config.train.workers.max, list[dict[str, int]]()
+        self._most = config.train.workers.max if ray_runtime.cluster_address(config.ray.address) else 0
+        self._requested: list[dict[str, int]] = []
 
     def capacity(self) -> int:
         self._check_head()

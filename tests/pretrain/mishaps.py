@@ -1,6 +1,7 @@
 """A rank's entry for tests. Each function here arranges one mishap in the rank's own process."""
 
 import errno
+import gc
 import json
 import os
 import signal
@@ -49,6 +50,56 @@ def signal_at(job, name, step, attempts):
             os.kill(os.getpid(), signal.Signals[name])
 
     _before_each_step(act)
+
+
+def killed_once_at(job, step, rank):
+    def act(trainer, now):
+        if now == step and trainer.group.rank == rank and _once(job, f"killed-{step}"):
+            trainer.saver.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before_each_step(act)
+
+
+def held_at(job, step, until_file):
+    def act(trainer, now):
+        while now == step and not (job.task.config.run_dir / until_file).exists():
+            trainer.rank.tick()
+            time.sleep(0.05)
+
+    _before_each_step(act)
+
+
+def note_live_engines(job, step):
+    def act(trainer, now):
+        if now == step:
+            gc.collect()
+            count = sum(type(each).__name__.startswith("DeepSpeedZeroOptimizer") for each in gc.get_objects())
+            (job.task.config.run_dir / f"engines-{job.fence.attempt}").write_text(str(count))
+
+    _before_each_step(act)
+
+
+def note_gpus(job):
+    note = [os.environ["LOCAL_RANK"], os.environ["CUDA_VISIBLE_DEVICES"]]
+    (job.task.config.run_dir / f"gpus-{os.environ['RANK']}").write_text(json.dumps(note))
+
+
+def as_a_later_release(job):
+    """Every `auto` of the recipe comes to another value."""
+    from mallam.pretrain.engine import recipe
+
+    recipe._usual_rate, recipe.DECAY_SHARE, recipe.MUON_BELOW = lambda *_, **__: 0.05, 0.1, 0
+
+
+def slow_link(job, seconds):
+    from torch.distributed import distributed_c10d
+
+    from mallam.pretrain import logs
+
+    reduce = distributed_c10d.all_reduce
+    sys.modules["torch.distributed"].all_reduce = lambda *a, **k: (time.sleep(seconds), reduce(*a, **k))[1]
+    logs._LINK_WINDOW_S = 0
 
 
 def evicted_at_each_first_step(job, times):
@@ -150,5 +201,5 @@ def disk_full_at(job, step):
     rank_file.write = until_full
 
 
-if __name__ == "__main__":  # as a rank under torchrun: train -c FILE
-    stage.launch(Task(load_config(sys.argv[-1]), entry="__main__:work"))
+if __name__ == "__main__":  # in place of `mallam train -c FILE`
+    stage.launch(Task(load_config(sys.argv[-1]), entry="tests.pretrain.mishaps:work"))

@@ -4,7 +4,6 @@ import http.server
 import json
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -139,24 +138,3 @@ def test_training_goes_on_while_wandb_is_down(tiny_run, unbroken, monkeypatch, c
     monkeypatch.setattr("mallam.pretrain.wandb_mirror._FINISH_S", 2)
     tiny_run.set(wandb__mode="online").train().assert_same_as(unbroken)
     assert "wandb lacks some metrics" in capfd.readouterr().err
-
-
-def test_torchrun_resumes_rolls_back_and_needs_no_ray(tmp_path, unbroken, request, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    spike, settings = ("wild_update_at", 18, 1.0), {"train__steps": 24, "train__spikes": {"patience": 2}}
-    for_comparison = unbroken.copy(tmp_path / "local", **settings, train__lr=0.002).train(spike)
-    run = unbroken.copy(tmp_path / "run", **settings, train__lr=0.002, train__launcher="ray")
-    (run.dir / "mishaps.json").write_text(json.dumps([spike]))
-    (tmp_path / "ray.py").write_text("raise ImportError('no Ray here')")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{request.config.rootpath}")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    with run.started(command=[*torchrun, "--nproc-per-node=2", "-m", "tests.pretrain.mishaps"]) as process:
-        assert process.wait(500) == 0
-    assert [event["step"] for event in run.events("start")] == [0, 12, 16]
-    run.assert_same_as(for_comparison)

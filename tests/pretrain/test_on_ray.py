@@ -1,5 +1,6 @@
 """Failures on a real Ray of several nodes on loopback."""
 
+import json
 import os
 import random
 import re
@@ -17,6 +18,7 @@ from mallam.pretrain.drill.faults import FaultyRun
 from mallam.ray_runtime import RECONNECT_VARIABLE
 from tests.conftest import MALLAM, wait_until
 from tests.ray_k8s.control_plane import free_port
+from tests.small_run import write_run
 
 from .tiny import Run
 
@@ -48,13 +50,13 @@ def test_a_run_through_every_fault_is_bit_identical(tmp_path, tiny_data, nodes, 
     unbroken = Run(tmp_path / "unbroken", tiny_data, **settings).train()
     run = on(nodes, Run(tmp_path / "run", tiny_data, **settings))
     run.set(train__recovery={"stall_seconds": 4, "node_seconds": 5})
-    faults = ["kill", "torn-save", "corrupt", "notice", "freeze", "drain", "head"]
+    faults = ["kill", "torn-save", "corrupt", "notice", "freeze"]
     if precision == "fp32":  # a new placement group each, so once is enough
-        faults += ["worker", "replace"]
+        faults += ["drain", "head", "worker", "replace"]
     plan = [(name, 6 + 4 * number) for number, name in enumerate(faults)]
     assert FaultyRun(run.config, plan, nodes).run() == 0, (run.dir / "output.log").read_text()
     kinds = Counter(event["kind"] for event in run.events("failure"))
-    assert kinds >= Counter(killed=3, evicted=2, stalled=1)
+    assert kinds >= Counter(killed=3, evicted=1 + ("drain" in faults), stalled=1)
     assert len(run.events("damaged")) == 1 and len(run.events("start")) > len(faults)
     run.assert_same_as(unbroken)
 
@@ -112,3 +114,23 @@ def test_the_drill_on_the_users_cluster_lists_what_it_cannot_cause(tiny_run, nod
 def test_the_drill_shrinks_and_grows_a_cluster_of_its_own(tiny_run):
     output = drill(tiny_run.set(train__launcher="ray"), "--fault", "resize")
     assert re.search(r"shrink and grow +[\d.]+ +2 .* ok", output)  # growing replays nothing
+
+
+def test_rays_gpus_reach_the_ranks_and_one_that_does_not_work_is_an_error(tiny_run):
+    """The GPUs are logical: Ray hands out their numbers, and CUDA finds none behind them."""
+    tiny_run.set(train__launcher="ray", train__device="auto", train__recovery={"max_crashes": 1})
+    with tiny_run.started_with(("note_gpus",), env=os.environ | {"CUDA_VISIBLE_DEVICES": "30,31"}) as process:
+        assert process.wait(300) == 1
+    assert [json.loads(path.read_text()) for path in sorted(tiny_run.dir.glob("gpus-*"))] == [
+        ["0", "30,31"],
+        ["1", "30,31"],
+    ]
+    assert tiny_run.events("launch")[0]["gpus"] == 2
+    assert "cannot use a GPU" in tiny_run.events("exit")[0]["message"] and not tiny_run.events("start")
+
+
+def test_a_whole_run_on_an_embedded_ray_prints_no_error_of_rays(tmp_path, fork_server):
+    on_ray = ["--set", "executor=ray", "--set", "train.launcher=ray", "--until", "train"]
+    done = subprocess.run([*MALLAM, "run", "-c", write_run(tmp_path), *on_ray], capture_output=True, text=True)
+    assert done.returncode == 0 and "Training is done" in done.stdout, done.stderr
+    assert not re.search(r"(?i)traceback|error\b|failed|\bray\b|raylet|pid=", done.stderr), done.stderr

@@ -1,6 +1,7 @@
 """Real ranks on this machine, with no Ray."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -165,3 +166,18 @@ def test_training_without_shards_is_the_users_error(tmp_path, cli):
     run = Run(tmp_path, tmp_path / "nothing")
     assert "mallam pack" in cli("train", "-c", run.file, status=2).stderr
     assert stage.why_outdated(run.config)
+
+
+def test_ray_the_default_launcher_trains_the_same_and_prints_nothing_of_its_own(tiny_run, unbroken):
+    del tiny_run.values["train"]["launcher"]
+    with tiny_run.set().started() as process:
+        assert process.wait(300) == 0
+    tiny_run.assert_same_as(unbroken)
+    assert all(re.match("== train|Training (from|is done)|train: |$", line) for line in tiny_run.output.splitlines())
+
+
+def test_a_run_that_waits_for_its_link_says_so_once_with_the_remedy(tiny_run, capfd):
+    tiny_run.set(train__steps=15).train(("slow_link", 0.05), ("killed_once_at", 10, 1))
+    (note,) = tiny_run.events("note")
+    assert re.match(r"Training waits for communication for \d\d% of its time\. \w", note["message"])
+    assert capfd.readouterr().err.count("waits for communication") == 1

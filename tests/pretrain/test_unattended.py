@@ -129,3 +129,19 @@ def test_gloo_gets_the_interface_of_the_node_unless_one_is_named(monkeypatch):
     assert gloo_interface("192.0.2.8") == {}
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
     assert gloo_interface("192.0.2.7") == {}
+
+
+def test_a_stop_file_is_seen_although_the_volume_caches_its_absence(run, monkeypatch):
+    """As NFS does, until the folder is listed."""
+    with Lease(runlog.folder(run.dir)) as lease:
+        watching = monitor.Monitor(run.config, lease, announcer.Announcer(run.config))
+        listdir = os.listdir
+
+        def revalidating(folder):
+            if folder == runlog.folder(run.dir):
+                monitor.stop_file(run.dir).touch()
+            return listdir(folder)
+
+        monkeypatch.setattr(os, "listdir", revalidating)
+        watching.check()
+    assert watching.request.kind == "stopped"

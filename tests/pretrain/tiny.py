@@ -5,6 +5,8 @@ import copy
 import json
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import yaml
@@ -18,6 +20,7 @@ from mallam.shards import write_shards
 from tests.conftest import MALLAM, wait_until
 
 VOCABULARY, CONTEXT = 64, 32
+ROOT = Path(__file__).parents[2]
 
 
 def documents(seed, count):
@@ -101,6 +104,11 @@ class Run:
             process.kill()
             process.wait()
             print(self.output)
+
+    def started_with(self, *mishaps, before=(sys.executable,), **options):
+        """The same, with mishaps. `before` is what runs the module: Python, or torchrun."""
+        (self.dir / "mishaps.json").write_text(json.dumps(mishaps))
+        return self.started(command=[*before, "-m", "tests.pretrain.mishaps"], cwd=ROOT, **options)
 
     @property
     def output(self):

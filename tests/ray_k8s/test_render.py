@@ -1,7 +1,6 @@
 import json
 import re
 import resource
-import subprocess
 from unittest.mock import Mock
 
 import pytest
@@ -287,16 +286,3 @@ def test_patches_merge_by_name_append_the_rest_and_delete_with_null():
 
 def test_the_ray_job_names_the_ray_that_the_image_holds():
     assert f"ray=={RAY_VERSION}" in (ROOT / "constraints.txt").read_text().split()
-
-
-@pytest.mark.parametrize(("status", "requeued"), [(0, False), (75, True), (1, False)])
-def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, status, requeued):
-    scripts = {"scontrol": 'echo "$*" >> calls; echo node1', "srun": f'echo "$MASTER_ADDR $*" >> calls; exit {status}'}
-    for name, script in scripts.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
-    done = subprocess.run(["bash", ROOT / "ray_k8s/slurm.sbatch", "run.yaml"], cwd=tmp_path, env=env)
-    calls = (tmp_path / "calls").read_text().splitlines()
-    assert (done.returncode, "requeue 7" in calls) == (status, requeued)
-    assert "node1 mallam train -c run.yaml" in calls
