@@ -12,6 +12,7 @@ from .errors import UserError
 from .files import FileEntry, describe, digest_of
 from .lease import Lease
 from .manifest import MANIFEST, PRUNED, Fingerprint, Format, Manifest, read_manifest
+from .shards.catalog import sources_in_use
 
 DOCUMENTS = Format("documents", 1)
 DOCUMENT_FOLDERS = {"scrape": "documents", "clean": "clean", "dedup": "dedup"}
@@ -136,13 +137,14 @@ def readable_sources(stage_folder: Path) -> dict[str, SourceFolder]:
 def commit_sources(
     lease: Lease, fingerprint: Fingerprint, names: Iterable[str], details: Mapping[str, Any] | None = None
 ) -> None:
-    """Commits the leased stage folder as these sources, each already committed, and removes the others."""
+    """Commits the leased stage folder as these sources, each already committed, and removes those that no run uses."""
     folder, names = lease.folder, list(names)
     files = {f"{name}/{MANIFEST}": describe(folder / name / MANIFEST) for name in names}
     lease.check()
     Manifest(DOCUMENTS, fingerprint, files, {"sources": names, **(details or {})}).write(folder)
     (folder / PRUNED).unlink(missing_ok=True)
+    kept = {*names, *sources_in_use(folder.parent)}
     for path in folder.glob(f"*/{MANIFEST}"):
         other = read_manifest(path.parent)
-        if path.parent.name not in names and other and other.format.name == DOCUMENTS.name:
+        if path.parent.name not in kept and other and other.format.name == DOCUMENTS.name:
             shutil.rmtree(path.parent)

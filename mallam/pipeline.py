@@ -1,26 +1,33 @@
 """The stages in order, and which of them must run."""
 
 import contextlib
+import glob
 import importlib
+import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, cast
 
 from . import backup, notify
-from .config import RunConfig
-from .config.load import save_config
+from .config import RunConfig, yaml_files
+from .config.load import SAVED_CONFIG, save_config
 from .console import human_seconds, say
 from .errors import UserError, nearest_hint
 from .inputs import listing_once
 from .ledger import DOCUMENT_FOLDERS
 from .manifest import PRUNED
 from .rules import announce_missed_changes
+from .shards.catalog import standing_claims
 
 
 class Stage(Protocol):
-    """A module that imports nothing heavy until `run` has work to do."""
+    """A module that imports nothing heavy until `run` has work to do.
+
+    Scrape, clean and dedup also have `changed_settings(config, source)`: why they would make a source's documents
+    again even if its input were unchanged.
+    """
 
     def check(self, config: RunConfig) -> None:
         """Raises the UserErrors that can be known before any stage has run."""
@@ -73,7 +80,35 @@ def checked_stages(config: RunConfig, until: str | None = None) -> list[str]:
     names = stages_of(config, until)
     for name in names:
         stage(name).check(config)
+    _refuse_conflicts(config, names)
     return names
+
+
+def _refuse_conflicts(config: RunConfig, names: Sequence[str]) -> None:
+    """Refuses to make documents again, by other settings, while a run depends on their shards."""
+    stages = [name for name in names if name in DOCUMENT_FOLDERS and not config.pack.keep_in_use]
+    for claim in standing_claims(config.data_dir / "shards") if stages else ():
+        # A run may widen its own sources, and try other cleaning as long as it does not pack.
+        own = claim.run_dir == config.run_dir
+        checked = [name for name in stages if not own or (name != "scrape" and "pack" in names)]
+        for name, source in itertools.product(checked, [each for each in config.sources if each in claim.sources]):
+            changes = folder(STAGES[name][0]).changed_settings(config, source)
+            if changes or (name == "scrape" and (changes := _other_files(config, claim.run_dir, source))):
+                raise UserError(
+                    f"The documents of '{source}' would be overwritten ({'; '.join(changes)}), but the run in "
+                    f"{claim.run_dir} depends on their shards. For a new model, set another run_dir and data_dir. To "
+                    f"go on with those shards, undo the change or set pack.keep_in_use=true. To give that run up, "
+                    f"{claim.remedy}."
+                )
+
+
+def _other_files(config: RunConfig, other_run: Path, source: str) -> list[str]:
+    """Tells other files under the same source name from files that have only gained text."""
+    saved, paths = other_run / SAVED_CONFIG, [str(path) for path in config.sources[source].path]
+    theirs = yaml_files.read(saved).get("sources", {}).get(source, {}).get("path") if saved.exists() else None
+    # Paths that no longer exist were moved, with the run.
+    differs = theirs and theirs != paths and all(glob.glob(path) for path in theirs)
+    return [f"sources.{source}.path changed"] if differs and stage("scrape").why_outdated(config) else []
 
 
 def reason_to_run(config: RunConfig, name: str, earlier: Mapping[str, str | None]) -> str | None:
@@ -99,6 +134,7 @@ def run_stage(name: str, config: RunConfig, **options: Any) -> None:
     session = backup.session(config, [options.get("rollback_to")], beside_training=name in ("eval", "export"))
     with session if uses_backup else contextlib.nullcontext():
         stage(name).check(config)
+        _refuse_conflicts(config, [name])
         if not (uses_backup and backup.has_restored_data(config)):
             _refuse_outdated_inputs(name, config, **options)
         announce_missed_changes(config)

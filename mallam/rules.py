@@ -46,6 +46,17 @@ def wanted_fingerprint(
     return with_rules(stage, fingerprint)
 
 
+def changes_to(
+    config: RunConfig, stage: str, source: str, fingerprint: Fingerprint, section: BaseModel | None = None
+) -> list[str]:
+    """How a source's stored output differs from `fingerprint`. Inputs that it does not name count as unchanged."""
+    folder = config.data_dir / _FOLDERS[stage] / source
+    if (stored := read_manifest(folder)) is None:
+        return []
+    fingerprint = replace(fingerprint, inputs={**stored.fingerprint.inputs, **fingerprint.inputs})
+    return wanted_fingerprint(config, stage, folder, fingerprint, section).changes_since(stored.fingerprint)
+
+
 def _without_new_defaults(old: Mapping[str, Any], new: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """Fingerprints omit defaults, so a value that the user wrote leaves them when it becomes the default."""
     kept = {}

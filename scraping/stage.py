@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator, Mapping
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,12 @@ def _written_by_mallam(config: RunConfig, files: list[InputFile]) -> Path | None
     folders = {file.path.parent for file in files}
     own = (config.data_dir / name for name in ("documents", "clean", "dedup", "shards"))
     return next((each for each in own if any(folder.is_relative_to(each) for folder in folders)), None)
+
+
+def changed_settings(config: RunConfig, name: str) -> list[str]:
+    if (stored := manifest.read_manifest(documents_folder(config) / name, DOCUMENTS)) is None:
+        return []
+    return replace(fingerprint(config, name), inputs=stored.fingerprint.inputs).changes_since(stored.fingerprint)
 
 
 def why_outdated(config: RunConfig) -> str | None:

@@ -21,7 +21,8 @@ from mallam.inputs import Input, Paths, Piece, file_inputs, refuse_changed, spli
 from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, readable_sources
 from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
 from mallam.readers import find_files, mostly_code
-from mallam.rules import has_checkpoints, source_in_run, wanted_fingerprint, with_rules
+from mallam.rules import changes_to, has_checkpoints, source_in_run, wanted_fingerprint, with_rules
+from mallam.shards.catalog import sources_in_use
 from mallam.stage import Job, Runner
 
 from .functions import Function, NamedFunction
@@ -121,6 +122,12 @@ def check(config: RunConfig) -> None:
         Cleaner.of(settings)
 
 
+def changed_settings(config: RunConfig, name: str) -> list[str]:
+    source = source_in_run(config, name)
+    fingerprint = _fingerprint(config.clean, name, source.profile, source.languages, _own_files(config.clean))
+    return changes_to(config, "clean", name, fingerprint)
+
+
 def why_outdated(config: RunConfig) -> str | None:
     sources = committed_sources(config.data_dir / "documents")
     if sources is None or sources.keys() != config.sources.keys():
@@ -152,7 +159,8 @@ def run(config: RunConfig) -> None:
         for name, source in config.sources.items()
     }
     fingerprints = _fingerprints(config, sources)
-    in_progress = has_checkpoints(config.run_dir)  # then what is learnt from new text must not alter the old
+    # What is learnt from new text must not alter the sources that a run in progress trains on.
+    in_progress = has_checkpoints(config.run_dir) or bool(sources_in_use(config.data_dir))
     wanted = {
         name: fingerprint
         for name, fingerprint in fingerprints.items()

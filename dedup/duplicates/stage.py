@@ -16,7 +16,7 @@ from mallam.files import digest_of
 from mallam.inputs import Input, Paths, file_inputs, refuse_changed, split_settings, stored_inputs, total_size
 from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, print_ledgers, readable_sources
 from mallam.manifest import Fingerprint
-from mallam.rules import wanted_fingerprint, with_rules
+from mallam.rules import changes_to, wanted_fingerprint, with_rules
 from mallam.stage import Job, Runner
 
 if TYPE_CHECKING:
@@ -62,6 +62,10 @@ def _fingerprints(config: DedupConfig, digests: Mapping[str, str]) -> dict[str, 
 
 def check(config: RunConfig) -> None:
     """The config's types say all that can be known before the documents exist."""
+
+
+def changed_settings(config: RunConfig, name: str) -> list[str]:
+    return changes_to(config, "dedup", name, Fingerprint({"dedup": config.dedup.model_dump(mode="json")}))
 
 
 def why_outdated(config: RunConfig) -> str | None:

@@ -164,6 +164,11 @@ def standing_claims(folder: Path) -> list[Claim]:
     return [claim for path in sorted((folder / _CLAIMS_FOLDER).glob("*.json")) if (claim := _read(path)).is_active]
 
 
+def sources_in_use(data_dir: Path) -> set[str]:
+    """The sources that some run trains on."""
+    return {name for claim in standing_claims(data_dir / "shards") for name in claim.sources}
+
+
 def refuse_changing(folder: Path, digests: Mapping[str, str]) -> None:
     """Raises if committing these sources would change one that a run depends on."""
     catalog = read_catalog(folder)

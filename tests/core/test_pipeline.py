@@ -11,9 +11,10 @@ from mallam import pipeline
 from mallam.ledger import DOCUMENTS, committed_sources
 from mallam.manifest import Fingerprint, Manifest
 from mallam.rules import wanted_fingerprint
+from mallam.shards import claim_shards, open_shards
 from mallam.sizing import Machine, first_run, this_machine
 from tests.conftest import MALLAM
-from tests.small_run import write_run
+from tests.small_run import RUN_FILE, paragraphs, write_rows, write_run
 
 
 def run(file, *overrides, until=None):
@@ -97,8 +98,43 @@ def test_from_shards_to_a_model_and_a_second_model_on_the_same_shards(copy, cli,
     assert run(second, until="train") == ["train"] and stored(copy.parent) == before
 
     assert "would be overwritten" in cli("run", "-c", copy, "--set", "dedup.threshold=0.7", status=2).stderr
-    after = stored(copy.parent)
-    assert all(after[name] == content for name, content in before.items() if name.startswith("shards"))
+    assert stored(copy.parent) == before
+
+
+@pytest.fixture
+def second(copy):
+    """A run file that shares its data with a run that has a checkpoint."""
+    claim_shards(open_shards(copy.parent / "shards"), copy.parent)
+    (checkpoint := copy.parent / "train/checkpoints/step-1").mkdir(parents=True)
+    (checkpoint / "manifest.json").write_text("{}")
+    pipeline.save_config(mallam.load_config(copy))
+    (file := copy.with_name("second.yaml")).write_text("extends: run.yaml\nrun_dir: second\ndata_dir: .")
+    return file
+
+
+@pytest.mark.parametrize(
+    ("command", "override"),
+    [
+        ("run", "dedup.threshold=0.7"),
+        ("run", "clean.redact=[]"),
+        ("clean", "clean.redact=[]"),
+        ("run", "sources.news={path: news.jsonl, text_field: url}"),
+        ("scrape", "sources.news=blog.jsonl"),
+    ],
+)
+def test_a_conflict_in_a_shared_data_dir_is_refused_before_any_work(second, cli, monkeypatch, command, override):
+    monkeypatch.chdir(second.parent)
+    before = stored(second.parent)
+    assert f"the run in {second.parent} depends" in cli(command, "-c", second, "--set", override, status=2).stderr
+    assert stored(second.parent) == before
+
+
+def test_a_run_with_other_sources_leaves_the_documents_in_use_alone(second):
+    write_rows(second.with_name("more.jsonl"), [{"text": "\n".join(paragraphs("bahasa/english.html"))}])
+    second.write_text(RUN_FILE.replace("blog", "more").replace("run_dir: .", "run_dir: second\ndata_dir: ."))
+    before = {name: content for name, content in stored(second.parent).items() if {"news", "blog"} & {*name.split("/")}}
+    run(second, until="dedup")
+    assert before.items() <= stored(second.parent).items()
 
 
 @pytest.mark.parametrize(
