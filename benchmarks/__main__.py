@@ -21,7 +21,7 @@ from .harness import ROOT, Bench, Figure, peer_python
 
 NAMES = [
     *("extraction", "crawl", "clean", "dedup", "tokenizer", "pack", "loader", "scaling", "stages"),
-    *("train", "recipe", "planner", "recovery", "evaluation", "report"),
+    *("train", "recipe", "planner", "recovery", "backup", "evaluation", "report"),
 ]
 PAGE = ROOT / "docs" / "benchmarks.md"
 

@@ -3,6 +3,7 @@
 The clients and their environment variables are those that mosaicml-streaming uses.
 """
 
+import contextlib
 import io
 import os
 import shutil
@@ -263,8 +264,12 @@ class _Folder(Bucket):
             if not isinstance(error, FileNotFoundError):
                 raise error
 
-        paths = (Path(folder, name) for folder, _, names in os.walk(self._path(prefix), onerror=fail) for name in names)
-        return {str(path.relative_to(self.url)): path.stat().st_size for path in paths}
+        sizes = {}
+        for folder, _, names in os.walk(self._path(prefix), onerror=fail):
+            for path in (Path(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):  # a temporary file that has taken its name since
+                    sizes[str(path.relative_to(self.url))] = path.stat().st_size
+        return sizes
 
     def _put(self, key: str, file: BinaryIO) -> None:
         with atomic_file(self._path(key)) as target:
@@ -280,17 +285,24 @@ class _Folder(Bucket):
 
     def _delete(self, key: str) -> None:
         (path := self._path(key)).unlink(missing_ok=True)
-        if path.parent.parent.name == "checkpoints" and not any(path.parent.iterdir()):
-            path.parent.rmdir()
+        if path.parent.parent.name == "checkpoints":
+            with contextlib.suppress(OSError):  # it goes with its last file
+                path.parent.rmdir()
 
 
 class _Absent(Exception):
+    """A folder's 404."""
+
     code = 404
 
 
 def check_url(url: str) -> None:
     scheme, _, rest = url.partition("://")
     name = rest.partition("/")[0]
+    if "@" in name or "?" in rest:
+        raise UserError(
+            f"The {scheme}:// URL seems to hold credentials, which would be stored. Put them in the environment."
+        )
     if scheme not in ("s3", "gs", "azure", "azure-dl") or not name:
         raise UserError(f"Cannot use {url}: a URL must start with s3://BUCKET, gs://BUCKET or azure://CONTAINER.")
     if scheme.startswith("azure") and "." in name:

@@ -27,7 +27,8 @@ def run(
             say("Everything is up to date.")
         return
     with contextlib.nullcontext() if until else backup.ending(settings), backup.session(settings):
-        if pipeline.run(settings, until):
+        ran = pipeline.run(settings, until)
+        if ran or (settings.backup and not until and not (settings.run_dir / "report.html").exists()):
             say(f"The report is {pipeline.write_report(settings)}")
         else:
             say("Everything is up to date.")

@@ -93,8 +93,10 @@ def _training(config: RunConfig, running: bool) -> dict[str, Any] | None:
     steps = start.get("steps", config.train.steps) if running else config.train.steps
     spent = next((event for event in reversed(events) if "hours" in event), {})
     checkpoint, verdict = last_checkpoint(events), current_verdict(config, events)
+    state = _state(events, running)
     return {
-        "state": _state(events, running),
+        # A machine may be lost between its last save and its last event.
+        "state": "done" if state == "died" and checkpoint and checkpoint["step"] >= steps else state,
         "message": None if running else _last(events[-1:], "exit").get("message"),
         "step": step,
         "steps": steps,

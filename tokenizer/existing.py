@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from mallam.buckets import is_url
 from mallam.console import warn
 from mallam.errors import UserError
 from mallam.files import describe, digest_of, read_json
@@ -63,7 +64,7 @@ def label(name: Path | str) -> str:
 
 def locate(name: Path | str) -> Path | str:
     """Returns an existing path, a bucket's URL or a Hub name. A mistyped path is refused, not looked up on the Hub."""
-    if isinstance(name, str) and remote.is_remote(label(name)):
+    if isinstance(name, str) and is_url(label(name)):
         remote.check_url(name)
         return name
     return existing_folder_or_hub_name(name)
@@ -76,7 +77,7 @@ def fetch(name: Path | str, target: Path, for_training: bool = True) -> list[str
     with tempfile.TemporaryDirectory() as scratch:
         converted = Path(scratch, "converted")
         if isinstance(place, str):
-            folder = _download(place, Path(scratch)) if remote.is_remote(place) else _convert(place, converted)
+            folder = _download(place, Path(scratch)) if is_url(place) else _convert(place, converted)
         elif place.is_file() and place.suffix == ".json" and place.name not in FILES:
             raise UserError(f"Cannot use {name} alone. Name a folder with {FILES[0]} and {FILES[1]}.")
         else:

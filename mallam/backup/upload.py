@@ -60,7 +60,7 @@ class Uploader:
         self._errors: dict[str, Exception] = {}
         """By thread, its last failure, until it next succeeds."""
         self._claimed = self._restoring = self._started = self._told_of_lag = False
-        self._lock = threading.RLock()
+        self._starting, self._committing = threading.Lock(), threading.Lock()
         self._connected, self._finishing, self._whole, self._closed, self._wake = (threading.Event() for _ in range(5))
 
     @cached_property
@@ -81,7 +81,7 @@ class Uploader:
         deadline = time.monotonic() + START_S
         while not self._connected.wait(0.02):
             error = self._errors.get(_FILES)
-            with self._lock:
+            with self._starting:
                 can_go_on = not self._restoring and has_checkpoints(self._config.run_dir)
                 if error and not (can_go_on and isinstance(error, Unavailable)):
                     raise error
@@ -159,7 +159,7 @@ class Uploader:
         self._claimed = True
         snapshot, damaged = store.read_snapshot(bucket), []
         behind = is_behind(bucket, config, snapshot)
-        with self._lock:
+        with self._starting:
             self._restoring = not self._started
         if self._restoring:
             damaged = restore(bucket, config, snapshot, behind, self._steps)
@@ -300,7 +300,7 @@ class Uploader:
 
     def _commit(self, changes: Mapping[str, Sequence[Stored]], force: bool = False) -> None:
         """Write a snapshot with these parts, an empty one for a part that goes, and with the logs as they are now."""
-        with self._lock:
+        with self._committing:
             parts = {**self._current.parts, **changes, LOGS: self._upload_logs()}
             parts = {name: part for name, part in parts.items() if part}
             if parts != self._current.parts or force:
@@ -332,7 +332,7 @@ class Uploader:
 
     def _compare_with_bucket(self) -> bool:
         """Delete what cut uploads left. Returns whether a part has lost an object, and is to be sent again."""
-        with self._lock:
+        with self._committing:
             self._claim.check()
             self._present = self._bucket.sizes()
             parts, seen = self._current.parts, len(self._seen)

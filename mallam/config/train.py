@@ -406,5 +406,9 @@ class PlanConfig(Section):
     """The time from an eviction to the next step."""
     storage_speed: Size = Field(default=500_000_000, gt=0)
     """The bytes that shared storage takes in a second, from all workers together."""
+    disk_price: NonNegativeFloat = 0.1
+    """Of a GB of the run's disk for a month; by default about that of a cloud's SSD, in USD."""
+    bucket_price: NonNegativeFloat = 0.023
+    """Of a GB in the `backup` for a month; by default about that of a cloud's standard bucket, in USD."""
     bytes_per_token: PositiveFloat = 3.85
     """The bytes of text for each token, which sizes the stages before packing."""

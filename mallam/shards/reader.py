@@ -13,11 +13,12 @@ import numpy.typing as npt
 import xxhash
 from xxhash import xxh3_64_intdigest
 
+from ..buckets import is_url
 from ..console import warn
 from ..errors import UserError
 from ..files import digest_of
 from ..manifest import MANIFEST
-from . import mds, remote
+from . import mds
 from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, read_vocabulary, source_of
 from .packing import Batch, Ints, Rows, Sample
 from .storage import Cache, ShardFile, default_folder, read_small, request_pages
@@ -216,7 +217,7 @@ def open_shards(
     cache_limit: int = Cache.limit,
 ) -> Shards:
     """Opens shards by their indexes alone. Other tools' shards also need `tokenizer` and `context`."""
-    place = str(location).rstrip("/") if remote.is_remote(location) else str(Path(location).expanduser().resolve())
+    place = str(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
     cache = Cache(Path(cache_dir or default_folder()), cache_limit)
     manifest = _parse(f"{place}/{MANIFEST}", read_small(f"{place}/{MANIFEST}") or b"{}")
     if manifest.get("format") != SHARDS.name:
@@ -287,7 +288,7 @@ def _open_foreign(place: str, tokenizer: Path | str | Vocabulary | None, context
 def _foreign_sources(place: str, cache: Cache) -> dict[str, list[ShardFile]]:
     """One source, `data`, if the folder has an index; otherwise one for each subfolder that has."""
     folders = {"data": place}
-    if not remote.is_remote(place):
+    if not is_url(place):
         if Path(place, ".lease").exists():  # ours, and unfinished
             return {}
         if not Path(place, mds.INDEX).exists():

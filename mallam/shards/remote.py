@@ -15,10 +15,6 @@ HUB = "hf://datasets/"
 _INSTALL = "pip install 'mallam[remote]' && pip install --no-deps mosaicml-streaming==0.13.0"
 
 
-def is_remote(location: object) -> bool:
-    return buckets.is_url(location)
-
-
 def streaming() -> Any:
     """The library, without its datasets for images and text, which need versions that we cannot have."""
     if "streaming" not in sys.modules and importlib.util.find_spec("streaming"):

@@ -22,6 +22,7 @@ import numpy.typing as npt
 import xxhash
 import zstandard
 
+from ..buckets import is_url
 from ..errors import UserError
 from ..files import digest_of, sync
 from . import mds, remote
@@ -139,7 +140,7 @@ _OPENERS: dict[str, Callable[..., Any]] = {"zstd": zstandard.open, "gz": gzip.op
 def read_small(location: str) -> bytes | None:
     """Reads a whole file from a path or a URL. None if there is none."""
     try:
-        if not remote.is_remote(location):
+        if not is_url(location):
             return Path(location).read_bytes()
         with tempfile.TemporaryDirectory() as folder:
             remote.download(location, Path(folder, "file"))
@@ -161,10 +162,10 @@ class ShardFile:
     @cached_property
     def cache_key(self) -> str | None:
         """None for a plain local file, which is mapped where it lies."""
-        if not remote.is_remote(self.folder) and not (self.entry["zip_data"] and Path(self.place).exists()):
+        if not is_url(self.folder) and not (self.entry["zip_data"] and Path(self.place).exists()):
             return None
         # An entry without hashes does not show that a local file was written anew.
-        changed = None if remote.is_remote(self.folder) else Path(self.place).stat().st_mtime_ns
+        changed = None if is_url(self.folder) else Path(self.place).stat().st_mtime_ns
         return digest_of([self.folder, self.entry, changed])
 
     def map(self) -> npt.NDArray[np.uint8]:
@@ -185,7 +186,7 @@ class ShardFile:
 
     def _fill(self, target: Path) -> None:
         stored = Path(self.place)
-        if remote.is_remote(self.folder):
+        if is_url(self.folder):
             stored = target.with_suffix(".stored")
             remote.download(self.place, stored)
         if not _matches(stored, mds.stored_file(self.entry)):

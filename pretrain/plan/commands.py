@@ -107,6 +107,11 @@ def _print_time(plan: Plan, mfu: float) -> None:
     say(f"Time:  {plan.hours:,.1f} hours, {1 - useful / HOUR / plan.hours:.0%} of them lost to saves and evictions")
     price = "give --price to see it" if plan.cost is None else f"{plan.cost:,.2f}"
     say(f"Cost:  {price}, for {plan.hours * plan.workers:,.1f} GPU-hours")
+    storage = plan.storage
+    say(f"       and {storage.disk_cost:,.2f} for the disk, while it trains")
+    if storage.backup_bytes:
+        kept = f"then {storage.backup_cost_a_month:,.2f} a month"
+        say(f"       and {storage.backup_cost:,.2f} for the backup's {human_bytes(storage.backup_bytes)}, {kept}")
     say(f"Saves: {human_bytes(saving.checkpoint_bytes)} every {_interval(plan, saving.every_steps)}")
     if saving.best_every_steps is not None:
         say(f"       least is lost by saving every {_interval(plan, saving.best_every_steps)}")

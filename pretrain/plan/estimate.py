@@ -79,6 +79,16 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """The cost of holding the run's files at their largest, for as long as it trains."""
+
+    disk_cost: float
+    backup_bytes: int
+    backup_cost: float
+    backup_cost_a_month: float
+
+
+@dataclass(frozen=True)
 class Plan:
     parameters: int
     steps: int
@@ -98,6 +108,7 @@ class Plan:
     """With the time lost to saving and evictions."""
     cost: float | None
     disk: dict[str, int]
+    storage: Storage
     warnings: list[str]
 
 
@@ -165,7 +176,7 @@ def make_plan(config: RunConfig, corpus: Corpus) -> Plan:
     saving = _saving(config, job, step_seconds)
     hours = train.steps * step_seconds * _slowdown(config, saving, step_seconds) / HOUR
     cost = None if train.price_per_gpu_hour is None else hours * job.workers * train.price_per_gpu_hour
-    sources = _sources(config, corpus)
+    sources, disk = _sources(config, corpus), _disk(config, corpus, job, saving)
     return Plan(
         parameters=job.shape.parameters,
         steps=train.steps,
@@ -182,7 +193,8 @@ def make_plan(config: RunConfig, corpus: Corpus) -> Plan:
         saving=saving,
         hours=hours,
         cost=cost,
-        disk=_disk(config, corpus, job, saving),
+        disk=disk,
+        storage=_storage(config, disk, hours),
         warnings=_data_warnings(corpus, sources)
         + _job_warnings(job, tuning, recipe)
         + _network_warnings(config, traffic[0], cheapest)
@@ -285,6 +297,12 @@ def _disk(config: RunConfig, corpus: Corpus, job: Job, saving: Saving) -> dict[s
         "checkpoints": kept * saving.checkpoint_bytes,
         "model": 4 * job.shape.parameters,
     }
+
+
+def _storage(config: RunConfig, disk: Mapping[str, int], hours: float) -> Storage:
+    backup = disk["shards"] + disk["checkpoints"] + disk["model"] if config.backup else 0
+    monthly, months = backup / 1e9 * config.plan.bucket_price, hours * HOUR / _DAY / 30
+    return Storage(sum(disk.values()) / 1e9 * config.plan.disk_price * months, backup, monthly * months, monthly)
 
 
 def _data_warnings(corpus: Corpus, sources: Mapping[str, SourcePlan]) -> list[str]:

@@ -324,6 +324,7 @@ def test_on_end_runs_when_the_run_is_over_and_backed_up(machine, place, monkeypa
     ended = place.with_name("ended")
     first = machine("first", on_end=f"test -d {place}/train/checkpoints/step-10-a1 && echo $MALLAM_OUTCOME >> {ended}")
     monkeypatch.setattr(pipeline, "run", run)
+    monkeypatch.setattr(pipeline, "write_report", lambda _: None)
     for _ in range(2):  # the machine is booted again, to fetch the model
         cli("run", "-c", first.pack().file, status=exit_status)
     assert first.held().step == 10
@@ -338,3 +339,18 @@ def test_on_end_waits_for_a_whole_backup_and_its_own_failure_is_an_error(machine
     for _ in range(2):
         with pytest.raises(RunError, match="on_end failed with status 9"), backup.ending(first.config):
             pass
+
+
+def test_under_torchrun_only_rank_zero_writes_and_the_others_wait_for_its_restore(machine, monkeypatch):
+    machine("first").pack().train(10)
+    second, found = machine("second"), []
+    monkeypatch.setattr(backup, "_is_first_rank", lambda: threading.current_thread() is threading.main_thread())
+
+    def other_rank():
+        with backup.session(second.config):
+            found.extend(second.steps)
+
+    (thread := threading.Thread(target=other_rank)).start()
+    second.train()
+    thread.join()
+    assert found == [10]

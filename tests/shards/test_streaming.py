@@ -140,6 +140,7 @@ def test_without_the_library_the_error_gives_the_command(monkeypatch):
     [
         ("ftp://host/x", "must start with s3://"),
         ("hf://x/y", "datasets"),
+        ("s3://id:key@bucket", "credentials"),
         ("azure://me.blob.core.windows.net/c", "azure://CONTAINER"),
     ],
 )

@@ -142,7 +142,7 @@ def batches(config):
 
 
 @pytest.mark.slow
-def test_shards_in_a_bucket_train_in_the_same_order_under_a_cache_limit(run_file, cli, bucket, tmp_path):
+def test_shards_in_a_bucket_train_in_the_same_order_under_a_cache_limit(run_file, cli, bucket, tmp_path, fork_server):
     small = "--set", "pack.shard_size=4kB", "--set", "pack.compression=zstd"
     cli("tokenizer", "-c", run_file)
     cli("pack", "-c", run_file, *small)
@@ -157,6 +157,11 @@ def test_shards_in_a_bucket_train_in_the_same_order_under_a_cache_limit(run_file
     assert 0 < cached <= 20_000 < whole
     with pytest.raises(UserError, match="no finished shards"):
         open_shards(f"{bucket}/absent")
+    shutil.rmtree(tmp_path / "cache")
+    tiny = {"model": {"hidden_size": 32, "layers": 1, "heads": 2}, "wandb": {"mode": "disabled"}}
+    train |= {"steps": 2, "global_batch": 2, "workers": 1, "launcher": "local", "device": "cpu"}
+    far.write_text(json.dumps(settings | tiny))
+    assert "Training is done, at step 2" in cli("train", "-c", far).stdout
 
 
 @pytest.mark.slow

@@ -146,3 +146,13 @@ def test_the_manual_gives_what_the_planner_says_of_the_originals_run(cli, size):
         cells += [f"{found['hours'] / 24:.1f}", f"{round(found['cost'], -2):,.0f}"]
     row = f"| {size.upper()} | {found['workers']} | {' | '.join(cells)} |"
     assert row in (root / "docs" / "planning.md").read_text()
+
+
+def test_storage_is_priced_by_the_gigabyte_and_month(plan, cli, run_file):
+    assert plan()["storage"]["backup_cost"] == 0
+    found = plan("backup=s3://bucket/run", "plan.disk_price=0.2", "plan.bucket_price=0.02")
+    disk, months = found["disk"], found["hours"] / 720
+    held = disk["shards"] + disk["checkpoints"] + disk["model"]
+    costs = {"disk_cost": sum(disk.values()) * 0.2e-9 * months, "backup_cost": held * 0.02e-9 * months}
+    assert found["storage"] == pytest.approx(costs | {"backup_bytes": held, "backup_cost_a_month": held * 0.02e-9})
+    assert "for the backup's" in cli("plan", "-c", run_file, "--set", "backup=s3://bucket/run").stdout
