@@ -18,6 +18,8 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for a progr
 _SECONDS_BETWEEN_LOOKS = 5
 _CELL_CHARACTERS = 100
 
+_TABLES = "documents, clean, dedup, drops, duplicates, removed_lines, metrics, events"
+
 
 def _as_json(value: object) -> object:
     """JSON has no NaN and no key but text, and a decimal is a number."""
@@ -107,7 +109,7 @@ def trace(
 
 
 def query(
-    sql: Annotated[str, typer.Argument(help="Over documents, clean, dedup, drops, duplicates, metrics and events.")],
+    sql: Annotated[str, typer.Argument(help=f"Over {_TABLES}.")],
     config: ConfigOption = None,
     set_: SetOption = None,
     rows: Annotated[int, typer.Option(min=1, help="The most rows that the table shows; --json gives all.")] = 100,
@@ -129,7 +131,7 @@ def query(
                     _print_json(dict(zip(names, row, strict=True)))
             shown = [] if as_json or not names else connection.fetchmany(rows + 1)
     except duckdb.Error as error:
-        raise UserError(f"{error}\nThe tables: documents, clean, dedup, drops, duplicates, metrics, events.") from None
+        raise UserError(f"{error}\nThe tables: {_TABLES}.") from None
     if names and not as_json:
         table(names, [[_short(value) for value in row] for row in shown[:rows]])
     if len(shown) > rows:

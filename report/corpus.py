@@ -12,10 +12,10 @@ from mallam.config import RunConfig
 from mallam.ledger import DOCUMENT_FOLDERS, SourceFolder, committed_sources
 from mallam.shards import read_catalog
 
-from .tables import Connection, connect, pruned_stages, records
+from .tables import Connection, cleaning_tallies, connect, pruned_stages, records
 
 SNIPPET_CHARACTERS = 260
-_EXAMPLES = 3
+_EXAMPLES, _DOCUMENTS_SHOWN = 3, 5
 _PARTS_SEARCHED = 20
 _LISTED = 12
 
@@ -27,6 +27,7 @@ def corpus(config: RunConfig) -> dict[str, Any]:
             "sources": _funnel(stages, config.data_dir),
             "languages": _languages(connection),
             "drops": _drops(stages),
+            **_cleaning(connection, cleaning_tallies(config.data_dir)),
             "clusters": _clusters(connection),
             "overlap": _overlap(connection),
             "pruned": pruned_stages(config.data_dir),
@@ -91,6 +92,33 @@ def _examples(sources: list[SourceFolder], reason: str) -> list[dict[str, Any]]:
         if (table := next(tables, None)) is not None:
             found += table.slice(0, -(-_EXAMPLES // len(sources))).to_pylist()
     return [row | {"text": row["text"][:SNIPPET_CHARACTERS]} for row in found[:_EXAMPLES]]
+
+
+def _cleaning(connection: Connection, tallies: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """What lets the user judge clean: random kept documents, the two sides of the quality limit, and removed lines."""
+    redactions = sum((Counter(tally.get("redactions", {})) for tally in tallies.values()), Counter[str]())
+    limits = {name: tally["min_quality"] for name, tally in tallies.items() if tally.get("min_quality") is not None}
+    pairs = "(SELECT unnest(?::VARCHAR[]) AS source, unnest(?::DOUBLE[]) AS bound)"
+
+    def first(documents: str, order: str, *parameters: object) -> list[dict[str, Any]]:
+        shown = f"source, id, url, quality, left(text, {SNIPPET_CHARACTERS}) AS text"
+        query = f"SELECT {shown} FROM {documents} ORDER BY {order}, source, id LIMIT {_DOCUMENTS_SHOWN}"
+        return records(connection, query, *parameters)
+
+    def near_limit(documents: str) -> list[dict[str, Any]]:
+        joined = f"({documents}) JOIN {pairs} USING (source)"
+        return first(joined, "abs(quality - bound)", list(limits), list(limits.values()))
+
+    return {
+        "redactions": dict(redactions.most_common()),
+        "limits": sorted(set(limits.values())),
+        "random": first("clean", "hash(source, id)"),
+        "just_kept": near_limit("FROM clean WHERE quality IS NOT NULL AND messages IS NULL"),
+        "just_dropped": near_limit("FROM drops WHERE reason = 'low_quality'"),
+        "removed_lines": records(
+            connection, "FROM removed_lines ORDER BY times DESC, source, line LIMIT ?", 2 * _LISTED
+        ),
+    }
 
 
 def _clusters(connection: Connection) -> list[dict[str, Any]]:

@@ -14,8 +14,8 @@ import pyarrow as pa
 from mallam import runlog
 from mallam.config import RunConfig
 from mallam.documents import DUPLICATE_SCHEMA, SCHEMA
-from mallam.ledger import DOCUMENT_FOLDERS, committed_sources
-from mallam.manifest import PRUNED
+from mallam.ledger import DOCUMENT_FOLDERS, DOCUMENTS, committed_sources
+from mallam.manifest import PRUNED, read_manifest
 
 Connection = duckdb.DuckDBPyConnection
 _METRICS = pa.schema(
@@ -27,13 +27,14 @@ _METRICS = pa.schema(
 
 @contextlib.contextmanager
 def connect(config: RunConfig, logs: bool = True) -> Iterator[Connection]:
-    """DuckDB with the views documents, clean, dedup, drops and duplicates, and with `logs` metrics and events."""
+    """DuckDB with documents, clean, dedup, drops, duplicates and removed_lines, and with `logs` metrics and events."""
     with tempfile.TemporaryDirectory(prefix="mallam-query-") as spill:
         # DuckDB would otherwise download any extension that a query happens to need.
         settings = {"autoinstall_known_extensions": "false", "temp_directory": spill}
         with duckdb.connect(config=dict(settings)) as connection:
             connection.execute("SET enable_progress_bar = false")
             _add_documents(connection, config.data_dir)
+            _add_removed_lines(connection, config.data_dir)
             if logs:
                 _add_logs(connection, config.run_dir)
             yield connection
@@ -58,6 +59,23 @@ def _add_documents(connection: Connection, data_dir: Path) -> None:
         drops.append(f"SELECT '{stage}' AS stage, {', '.join(SCHEMA.names)}, reason, detail FROM _dropped_by_{stage}")
     connection.execute(f"CREATE VIEW drops AS {' UNION ALL '.join(drops)}")
     connection.execute("CREATE VIEW duplicates AS SELECT * FROM _dropped_by_dedup WHERE kept_id IS NOT NULL")
+
+
+def cleaning_tallies(data_dir: Path) -> dict[str, dict[str, Any]]:
+    """What clean counted in each source. It is in the manifests, which outlast the documents."""
+    folder = data_dir / "clean"
+    manifests = {name: read_manifest(folder / name, DOCUMENTS) for name in committed_sources(folder) or {}}
+    return {name: found.details.get("rules", {}) for name, found in manifests.items() if found}
+
+
+def _add_removed_lines(connection: Connection, data_dir: Path) -> None:
+    rows = [
+        {"source": source, "line": line, "times": times}
+        for source, tally in cleaning_tallies(data_dir).items()
+        for line, times in tally.get("removed", {}).values()
+    ]
+    schema = pa.schema({"source": pa.string(), "line": pa.string(), "times": pa.int64()})
+    connection.register("removed_lines", pa.Table.from_pylist(rows, schema))
 
 
 def _view(connection: Connection, name: str, paths: Iterable[Path], schema: pa.Schema) -> None:
