@@ -1,7 +1,7 @@
 """The work of `pack`: holds documents out, encodes the windows in the workers, and writes their shards."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class Packer:
 
     tokenizer: Path
     tokenizer_digest: str
+    repeat_quality: Mapping[float, int] = field(default_factory=dict)
     allow_fast: bool = True
 
     def __call__(self, rule: Rule, piece: Window | _HeldOutPiece) -> _Tokens:
@@ -56,7 +57,7 @@ class Packer:
             return _Tokens(languages, 0, table, notes)
         encoded = []
         for table, skipped in piece.tables():
-            encoded.append(self.encode(rule.training(table), notes))
+            encoded.append(self.encode(_with_repeats(rule.training(table), self.repeat_quality), notes))
             notes["skipped"] += skipped
         return _Tokens({"": Encoded.joined(encoded)}, piece.number, None, notes)
 
@@ -66,6 +67,15 @@ class Packer:
         fast = self.allow_fast and not notes["doubt"]
         notes["fast"] = notes.get("fast") or fast
         return encoder.encode(table, fast)
+
+
+def _with_repeats(table: pa.Table, repeat_quality: Mapping[float, int]) -> pa.Table:
+    """The documents, then a second copy of those that are good enough, then a third, and so on."""
+    copies = [table]
+    for copy in range(2, max(repeat_quality.values(), default=1) + 1):
+        least = min(quality for quality, times in repeat_quality.items() if times >= copy)
+        copies.append(table.filter(pc.greater_equal(table["quality"], least)))
+    return pa.concat_tables(copies)
 
 
 class ShardSink(Sink):

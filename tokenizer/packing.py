@@ -191,7 +191,10 @@ def _pack(
 
     existing.check_folder(plan.tokenizer)
     plan.refuse_overwriting()
-    sources, packer = {each.name: each for each in inputs}, Packer(plan.tokenizer, plan.tokenizer_digest)
+    sources, packer = (
+        {each.name: each for each in inputs},
+        Packer(plan.tokenizer, plan.tokenizer_digest, plan.pack.repeat_quality),
+    )
     with Runner(ShardSink(plan.folder, plan.pack, read_vocabulary(plan.tokenizer)), executor) as runner:
         targets, chosen = plan.targets(), []
         for name in plan.stale():
@@ -319,6 +322,8 @@ def pack(
     they include `held_out`.
     """
     options, config = split_settings({"held_out": {"fraction": 0}, **settings}, PackConfig)
+    if config.repeat_quality:
+        raise UserError("repeat_quality needs the scores that clean stores in a run. Set it in a run file.")
     folder, place = output_folder(out), existing.locate(tokenizer)
     inputs = file_inputs(files, options, [folder, place] if isinstance(place, Path) else [folder])
     for source in (source for source in inputs if (folder / source.name).is_dir()):

@@ -11,7 +11,7 @@ from mallam.batching import in_groups
 from mallam.inputs import Input, Piece
 
 WINDOW_BYTES = 52 << 20
-_COLUMNS = ["id", "text", "lang", "messages"]
+_COLUMNS = ["id", "text", "lang", "messages", "quality"]
 
 
 @dataclass(frozen=True)

@@ -302,6 +302,8 @@ class PackConfig(Section):
     compression: Literal["zstd"] | None = None
     """Compresses the shards for a bucket; training then unpacks them into `train.shard_cache`."""
     held_out: HeldOutConfig = Field(default_factory=HeldOutConfig)
+    repeat_quality: dict[Share, Annotated[int, Field(ge=1, le=8)]] = Field(default_factory=dict)
+    """Packs a training document of at least this `quality` so many times, such as `{0.85: 2, 0.93: 3}`."""
     keep_in_use: bool = False
     """Goes on with the shards that checkpoints depend on although some of their documents have changed or gone.
     New documents are packed and trained on in either case."""

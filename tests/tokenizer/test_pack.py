@@ -265,3 +265,18 @@ def test_a_source_whose_ids_all_repeat_is_still_held_out_from(run_file, cli, sou
     for stage in "tokenizer", "pack":
         cli(stage, "-c", run_file)
     assert len(held_out_documents(open_shards(run_file.parent / "shards"), "news")) == 8
+
+
+def test_better_documents_are_packed_more_often_and_held_out_ones_once(run_file, cli, sources):
+    scores = {row["id"]: (0.5, 0.85, 0.95, None)[number % 4] for number, row in enumerate(sources["news"])}
+    write_dedup(run_file.parent, {"news": [row | {"quality": scores[row["id"]]} for row in sources["news"]]})
+    cli("tokenizer", "-c", run_file)
+    counts = []
+    for repeats in ("{}", "{0.8: 2, 0.9: 4}"):
+        cli("pack", "-c", run_file, "--set", f"pack.repeat_quality={repeats}")
+        shards = open_shards(run_file.parent / "shards")
+        counts.append(shards.sources["news"].summary)
+    held_out = set(held_out_documents(shards, "news")["id"].to_pylist())
+    times = [{0.85: 2, 0.95: 4}.get(score, 1) for name, score in scores.items() if name not in held_out]
+    assert (counts[0].train.documents, counts[1].train.documents) == (len(times), sum(times))
+    assert counts[0].held_out == counts[1].held_out
