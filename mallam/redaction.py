@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import regex
 
@@ -75,9 +75,7 @@ class Redactor:
         names = settings.redacted
         own = {name: compiled(f"clean.patterns.{name}", pattern) for name, pattern in settings.patterns.items()}
         self._own = {name: pattern for name, pattern in own.items() if name in names}
-        self._built_in = {
-            name: regex.compile(_BUILT_IN[name]) for name in _BUILT_IN if name in names and name not in own
-        }
+        self._built_in = [name for name in _BUILT_IN if name in names and name not in own]
         self._countries = _known_countries(settings.phone_countries) if "phone" in names else ()
         self.has_own_patterns = bool(self._own or self._countries)
         """If not, it changes only texts with an @ (or [at]) or eight digits in a row, whatever signs part them."""
@@ -98,13 +96,12 @@ class Redactor:
         if self._countries:
             text = _without_numbers_of(self._countries, text, counts, wanted)
         pieces, done = [], 0
-        while found := _SUSPECT.search(text, done):  # the patterns are slow, so they see only such lines
-            start, end = text.rfind("\n", done, found.start()) + 1, text.find("\n", found.end()) + 1 or len(text)
-            line = text[max(start, done) : end]
-            for name, pattern in self._built_in.items():
-                if name != "email" or "@" in line or "at]" in line or "at)" in line:
-                    line = pattern.sub(partial(_placeholder, name, counts, wanted), line)
-            pieces += [text[done:start], line]
+        for start, end in _suspect_spans(text):
+            span = text[start:end]
+            for name in self._built_in:
+                if name != "email" or "@" in span or "at]" in span or "at)" in span:
+                    span = _built_in(name).sub(partial(_placeholder, name, counts, wanted), span)
+            pieces += [text[done:start], span]
             done = end
         return "".join(pieces) + text[done:]
 
@@ -120,6 +117,23 @@ class Redactor:
                 pieces[index], replaced = _UNQUOTED_EMAIL.subn("email@example.com", piece)
                 counts.update(["email"] * replaced)
         return "".join(pieces)
+
+
+@cache
+def _built_in(name: str) -> "regex.Pattern[str]":
+    return regex.compile(_BUILT_IN[name])
+
+
+def _suspect_spans(text: str) -> list[tuple[int, int]]:
+    """The whole words around each place that may hold a match. The patterns are too slow for all the text."""
+    spans: list[tuple[int, int]] = []
+    for found in _SUSPECT.finditer(text):
+        start, end = (
+            text.rfind(" ", 0, max(found.start() - 20, 0)) + 1,
+            text.find(" ", found.end() + 40) + 1 or len(text),
+        )
+        spans.append((spans.pop()[0] if spans and start <= spans[-1][1] else start, end))
+    return spans
 
 
 def compiled(key: str, pattern: str, flags: int = 0) -> "regex.Pattern[str]":

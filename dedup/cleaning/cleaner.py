@@ -32,9 +32,9 @@ from .tally import REMOVED_LINES, Tally
 from .user_files import Questions, read_sample
 
 # The working memory is some ten times a slice's text, and a kilobyte for each of its rows.
-_SLICE_BYTES, _ROW_BYTES = 4 << 20, 200
+_SLICE_BYTES, _ROW_BYTES = 6 << 20, 200
 _SMALL_INPUT_BYTES = 200_000_000
-_TEXTS_A_SOURCE, _TEXTS_IN_ALL, _TEXT_CHARACTERS = 1500, 4000, 4000
+_TEXTS_A_SOURCE, _TEXTS_IN_ALL, _TEXT_CHARACTERS = 1200, 4000, 4000
 _TEXT_COLUMNS = ["text", "source", "url", "messages"]
 _NO_TEXTS = SCHEMA.empty_table().select(_TEXT_COLUMNS).append_column("page", pa.array([], pa.uint64()))
 
@@ -118,7 +118,8 @@ class Cleaner:
 
     def sample(self, documents: pa.Table) -> Sample:
         """The first pass over one piece of a source."""
-        return Sample.merged(map(_sample, _slices(documents) if self.profile != "code" else ()))
+        pages, texts = Sample.merged(map(_sample, _slices(documents) if self.profile != "code" else ()))
+        return Sample(pages, with_column(texts, "text", _openings(texts["text"].combine_chunks())))
 
     def learn(self, samples: Iterable[Sample]) -> Learnt:
         """Learns from the samples of every piece of every source."""
@@ -226,7 +227,7 @@ class Cleaner:
         yield from ((row, "empty", "it has no visible text") for row in np.flatnonzero(measures.visible == 0).tolist())
         if self.profile != "code":
             notices = _notices(self.settings.model_dump_json(include={"notices", "skip"}))
-            yield from (finding for finding in notices.find(draft.texts) if finding[0] not in draft.chats)
+            yield from (finding for finding in notices.find(draft.texts, measures) if finding[0] not in draft.chats)
             yield from (finding for finding in filters.spam(measures) if self._applies(finding[1]))
         failures = filters.beyond_limits(draft.texts, measures, getattr(self.settings.profiles, self.profile))
         yield from (failure for failure in failures if failure[1] not in self.settings.skip)
@@ -292,11 +293,8 @@ def _slices(documents: pa.Table) -> Iterator[pa.Table]:
 def _sample(documents: pa.Table) -> Sample:
     pages = Pages(documents).sample()
     texts = documents.select(_TEXT_COLUMNS).append_column("page", pages["page"])
-    if texts["messages"].null_count < len(texts):
-        texts = texts.filter(texts["messages"].is_null())
-    if (pc.max(pc.binary_length(texts["text"])).as_py() or 0) > _TEXT_CHARACTERS:
-        texts = with_column(texts, "text", _openings(texts["text"].combine_chunks()))
-    return Sample(pages, texts)
+    has_chats = texts["messages"].null_count < len(texts)
+    return Sample(pages, texts.filter(texts["messages"].is_null()) if has_chats else texts)
 
 
 def _openings(texts: pa.Array) -> pa.Array:
@@ -306,7 +304,8 @@ def _openings(texts: pa.Array) -> pa.Array:
 
 def _thinned_texts(texts: pa.Table) -> pa.Table:
     """Each source's first text by hash, then each one's second, and so on. Exact copies count once."""
-    sources = pc.rank(texts["source"].combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int64)
+    names = texts["source"].fill_null("").combine_chunks().dictionary_encode()
+    sources = pc.rank(names.dictionary).to_numpy().astype(np.int64)[names.indices.to_numpy()]
     order = np.lexsort((texts["page"].to_numpy(), sources))
     sources, pages = sources[order], texts["page"].to_numpy()[order]
     is_new = (np.diff(sources, prepend=-1) != 0) | (np.diff(pages, prepend=pages[:1]) != 0)

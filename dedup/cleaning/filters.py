@@ -3,7 +3,8 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from itertools import pairwise
 from typing import TypeAlias
@@ -92,7 +93,8 @@ def _plain(text: str) -> str:
     return str(_NOT_WORD.sub(" ", unicodedata.normalize("NFC", text).lower())).strip()
 
 
-def _any_of(patterns: Iterable[str]) -> "regex.Pattern[str]":
+@functools.cache
+def _any_of(patterns: tuple[str, ...]) -> "regex.Pattern[str]":
     """The longest match. Whole words in ASCII; other scripts may have no spaces, or join particles to a word."""
     return regex.compile(rf"(?<![a-z0-9])(?:{'|'.join(patterns) or '(?!)'})(?![a-z0-9])", regex.POSIX)
 
@@ -102,18 +104,21 @@ class Notices:
 
     def __init__(self, more: Mapping[str, Sequence[str]], skip: Collection[str] = ()) -> None:
         lists = {name: [line.replace("'", " ") for line in lines] for name, lines in word_list("notices").items()}
-        hints = lists.pop("hints")
-        self._hints, self._sequels = _any_of(hints), _any_of(hints + lists.pop("sequels"))
+        hints, codes = lists.pop("hints"), [str(status.value) for status in HTTPStatus if status >= 400]
+        self._keys = Lexicon([hashed(lists.pop("weak keys")) | hashed([*lists.pop("keys"), *codes], 2)])
+        self._hints, self._sequels = tuple(hints), tuple(hints + lists.pop("sequels"))
         lists["error_page"] += _status_lines()
         self._own = {_plain(phrase): rule for rule in more if rule not in skip for phrase in more[rule]}
         self._rules = {rule: "|".join(patterns) for rule, patterns in lists.items() if rule not in skip}
         patterns = [*self._own, *self._rules.values()]
-        self._phrases = _any_of(patterns)
+        self._phrases = tuple(patterns)
         self._sieve = "|".join(patterns).replace(" ", r"(?:[^a-z0-9]+)")
 
-    def find(self, texts: pa.Array) -> Iterator[Finding]:
+    def find(self, texts: pa.Array, measures: Measures) -> Iterator[Finding]:
         """(text, rule, phrase) for each text that is a notice."""
-        short = np.flatnonzero(pc.binary_length(texts).to_numpy() <= _MAX_PAGE_BYTES)
+        is_short = pc.binary_length(texts).to_numpy() <= _MAX_PAGE_BYTES
+        keys = self._keys.scores(replace(measures, words=measures.words * is_short))[1][:, 0]
+        short = np.flatnonzero(is_short if self._own else keys >= 2)
         if not self._sieve or not len(short):
             return
         suspect = pc.match_substring_regex(pc.utf8_lower(texts.take(short)), self._sieve)
@@ -129,7 +134,7 @@ class Notices:
             size = len(sentence.encode())
             if phrase := self._announced(sentence):
                 first, notice = first or phrase, notice + max(size, _MIN_NOTICE_BYTES)
-            elif not _is_menu_item(sentence, size) and not self._hints.search(_plain(sentence)):
+            elif not _is_menu_item(sentence, size) and not _any_of(self._hints).search(_plain(sentence)):
                 prose += size
             if prose >= _ENOUGH_PROSE_BYTES:
                 return None
@@ -138,12 +143,12 @@ class Notices:
     def _in_labels(self, text: str) -> str | None:
         """A phrase that is two labels in a row, as those of a login form are."""
         labels = filter(None, map(_plain, _LABEL_END.split(text)))
-        return next((pair for pair in map(" ".join, pairwise(labels)) if self._phrases.fullmatch(pair)), None)
+        return next((pair for pair in map(" ".join, pairwise(labels)) if _any_of(self._phrases).fullmatch(pair)), None)
 
     def _announced(self, sentence: str) -> str | None:
         """The phrase that opens the sentence or fills half of it. A quoted phrase is only mentioned."""
         words = " " + _plain(_QUOTED.sub(" quote ", sentence))
-        found = self._phrases.search(words)
+        found = _any_of(self._phrases).search(words)
         if not found or 2 * len(found[0]) >= len(words):
             return found[0] if found else None
         opens = _OPENING.fullmatch(words[: found.start()]) and not sentence.endswith("?")
@@ -151,12 +156,12 @@ class Notices:
 
     def _goes_on_as_notice(self, sentence: str, phrase: str, rest: str) -> bool:
         """Not so "Error 404 means that..." or "Something went wrong during the landing"."""
-        if len(rest) < _SERVER_NAME_LENGTH or self._phrases.search(rest):
+        if len(rest) < _SERVER_NAME_LENGTH or _any_of(self._phrases).search(rest):
             return True
         if any(map(str.isdigit, phrase)):
-            return bool(_HEADING_END.search(sentence) or self._hints.search(rest))
+            return bool(_HEADING_END.search(sentence) or _any_of(self._hints).search(rest))
         # The lists know nothing of the language of a user's phrase.
-        return phrase in self._own or bool(self._sequels.search(rest))
+        return phrase in self._own or bool(_any_of(self._sequels).search(rest))
 
 
 def _is_menu_item(sentence: str, size: int) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -80,13 +80,23 @@ def identify(texts: pa.Array, measures: Measures) -> list[Guess]:
     """A guess for each text, without the languages that were taught."""
     every, distinct = _built_in().scores(measures)
     letters = (measures.jawi_letters, measures.persian_letters, _kana_shares(texts, measures))
-    columns = (measures.script, measures.words, *letters, *distinct.T[:3], *every.T[3:])
-    guesses = []
-    for row, fields in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+    columns: tuple[Any, ...] = (measures.script, measures.words, *letters, *distinct.T[:3], *every.T[3:])
+    is_plain, margin = _plainly_malayic(Evidence(*columns))
+    guesses: list[Guess] = [("ms",) if is_malay else ("id",) for is_malay in (margin >= 0).tolist()]
+    rows = np.flatnonzero(~is_plain)
+    for row, *fields in zip(rows.tolist(), *(column[rows].tolist() for column in columns), strict=True):
         evidence, cld2 = Evidence(*fields), functools.partial(_ask_cld2, texts, row)
         guess = _guess(evidence, cld2)
-        guesses.append(_unsure(evidence, cld2(insist=True)) if guess == (UNKNOWN,) else guess)
+        guesses[row] = _unsure(evidence, cld2(insist=True)) if guess == (UNKNOWN,) else guess
     return guesses
+
+
+def _plainly_malayic(columns: Any) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """A shortcut, over Evidence of arrays, for the texts that `_guess` would call Malay or Indonesian at once."""
+    margin = columns.malay_points - columns.indonesian_points
+    is_plain = (columns.script == SCRIPTS.index("Latin")) & (abs(margin) >= 1.5 * _SURE_MARGIN)
+    is_plain &= (columns.malayic_words >= _SURE_SHARE * columns.words) & (columns.different_words >= 6)
+    return is_plain & (3 * columns.english_words < columns.malayic_words), margin
 
 
 def word_counts(hashes: NDArray[np.uint64]) -> WordCounts:

@@ -236,10 +236,10 @@ def _decode(data: NDArray[np.uint8], at: int, end: int) -> tuple[int, int]:
 
 
 @njit(inline="always")
-def _needs_repair(before: int, trait: int) -> int:
+def _needs_repair(before: int, trait: int, point: int) -> int:
     """What a character beyond ASCII may need, given the one before it."""
     repairs = CONTROLS if trait & _CONTROL else 0
-    if trait & _CONTROL or (before >> _LEADS) & (trait >> _FOLLOWS) & 15:
+    if point < 0xA0 or (before >> _LEADS) & (trait >> _FOLLOWS) & 15:
         repairs |= ENCODING
     if trait & _NEVER_NFC or (trait & _COMPOSES and before & _BASE) or 0 < trait >> 32 < before >> 32:
         repairs |= NFC
@@ -282,7 +282,7 @@ def _measure(
             else:
                 point, width = _decode(data, at, end)
                 trait = traits[np.uint64(point)]
-                suspected |= _needs_repair(before, trait)
+                suspected |= _needs_repair(before, trait, point)
                 row[_GARBLED] += point == 0xFFFD
                 wide = 1
                 if trait & (_LETTER | _MARK):

@@ -13,7 +13,9 @@ _FLAGS = {"markup": MARKUP, "encoding": ENCODING, "controls": CONTROLS, "nfc": N
 _CONTROLS = re.compile(CONTROL_CHARACTERS)
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _LINE_BREAKS = re.compile("[\r\n]" * (MAX_LINE_BREAKS + 1) + "+")
-_TWO_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]{2}|[\x80-\x9f]")
+# Two or more of the characters that a one-byte codec yields, or a control character from Latin-1's upper half.
+_HIGH = r"[\x80-\u0491\u2010-\u25ff\ufb01\ufb02]"
+_MAY_BE_MISREAD = re.compile(rf"{_HIGH}(?:{_HIGH}+|(?<=[\x80-\x9f]))")
 _BLOCK_TAGS = ("p", "div", "li", "tr", "blockquote", "h1", "h2", "h3", "h4", "h5", "h6")
 _TAGS = "|".join(_BLOCK_TAGS) + "|br|hr|a|b|i|u|em|strong|span|font|img|ul|ol|table|tbody|td|center|figure|iframe"
 _TAG_OR_ENTITY = re.compile(
@@ -22,7 +24,10 @@ _TAG_OR_ENTITY = re.compile(
 )
 _HIDDEN = re.compile(r"(?is)<(script|style)\b[^<>]{0,300}>.{0,5000}?</\1>")
 _ABOUT_MARKUP = re.compile(r"(?i)`|(?<![./])\b(?:x?html5?|xml|css)\b")
-_UTF8_BY_CHANCE = regex.compile(r"((?<=[\p{Lu}“‘«„])[Â-ß][”’»›“…–—®™ \xa0]|(?<=\p{Ll})[à-ï][”’»…–—\xa0]{2})")
+_SOUND = regex.compile(
+    r"((?<=[\p{Lu}“‘«„])[Â-ß][”’»›“…–—®™ \xa0]|(?<=\p{Ll})[à-ï][”’»…–—\xa0]{2}"
+    r"|(?<=[ -~]{5})[ -~]{20,}(?=[ -~]{5}))"  # and long stretches of ASCII, on which ftfy would spend its time
+)
 
 
 def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, list[str]]:
@@ -38,15 +43,26 @@ def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, 
 
 def _fix_encoding(text: str) -> str:
     """Line by line, since a page often mixes sound and misread parts."""
-    return "\n".join(_fix_line(line) if _TWO_BEYOND_ASCII.search(line) else line for line in text.split("\n"))
+    return "\n".join(map(_fix_line, text.split("\n")))
+
+
+def _looks_misread(line: str) -> bool:
+    """ftfy's own test, which is slow, on the few places that can fail it."""
+    from ftfy.badness import is_bad
+
+    return any(is_bad(line[max(run.start() - 3, 0) : run.end() + 3]) for run in _MAY_BE_MISREAD.finditer(line))
 
 
 def _fix_line(line: str) -> str:
     """Capitals that are UTF-8 by chance, as in “XÃ”, change only if the whole line was misread."""
     from ftfy import fix_encoding
 
-    pieces = _UTF8_BY_CHANCE.split(line)
-    fixed = "".join(piece if index % 2 else fix_encoding(piece) for index, piece in enumerate(pieces))
+    if line.isascii() or not _looks_misread(line):
+        return line
+    pieces = _SOUND.split(line)
+    fixed = "".join(
+        piece if index % 2 or piece.isascii() else fix_encoding(piece) for index, piece in enumerate(pieces)
+    )
     if fixed == line:
         return line
     try:  # one layer at a time, since ftfy would go on into the sound text beneath
@@ -73,10 +89,12 @@ def _remove_markup(text: str) -> str:
 
 def _remove_controls(text: str) -> str:
     """A form feed or vertical tab parts words, so it becomes a line break."""
-    return _CONTROLS.sub(lambda found: "\n" * (found[0] in "\f\v"), _TERMINAL_COLOUR.sub("", text))
+    return _CONTROLS.sub("", _TERMINAL_COLOUR.sub("", text).replace("\f", "\n").replace("\v", "\n"))
 
 
 def _cap_line_breaks(text: str) -> str:
+    if "\r" not in text and "\n" * (MAX_LINE_BREAKS + 1) not in text:  # far quicker than the pattern
+        return text
     return _LINE_BREAKS.sub(lambda run: run[0].replace("\r\n", "\n")[:MAX_LINE_BREAKS], text)
 
 

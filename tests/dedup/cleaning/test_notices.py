@@ -107,5 +107,5 @@ def test_phrases_are_config_in_any_script():
 
 
 def test_every_built_in_phrase_can_be_turned_off():
-    assert set(word_list("notices")) == {*RULES, "hints", "sequels"}
+    assert set(word_list("notices")) == {*RULES, "hints", "sequels", "keys", "weak keys"}
     assert reasons([text for _, text in NOTICES], skip=RULES) == {}
