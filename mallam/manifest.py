@@ -115,6 +115,10 @@ def read_manifest(folder: Path, format: Format | None = None) -> Manifest | None
         raise UserError(f"{path} is not a manifest of mallam's. Move it, or choose another folder.") from None
 
 
+def mark_pruned(folder: Path) -> None:
+    write_json(folder / PRUNED, Format("pruned", 1).stamped({}))
+
+
 def listed_files(folder: Path) -> dict[str, FileEntry]:
     """The files that the folder's manifest names, and those of the manifests among them."""
     manifest = read_manifest(folder)

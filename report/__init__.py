@@ -1,4 +1,4 @@
-"""Seeing a run. Everything here reads the run folder and changes no stage's output."""
+"""Status, report, trace and query. Everything here reads the run folder and changes no stage's output."""
 
 from typing import TYPE_CHECKING
 

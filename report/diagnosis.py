@@ -1,4 +1,4 @@
-"""What holds the cluster back, in a sentence, from the ranks' timings."""
+"""Names the cluster's bottleneck, in a sentence, from the ranks' timings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What happened in a run, and where its time went, from its log rows alone."""
+"""Works out a run's incidents, and where its time went, from its log rows alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

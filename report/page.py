@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and no request."""
+"""Writes report.html: one file, with no script and no request."""
 
 import time
 import unicodedata

@@ -1,4 +1,4 @@
-"""From a step to its documents, and from a document to its fate."""
+"""Traces a step to its documents, and a document to what became of it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product

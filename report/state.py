@@ -1,4 +1,4 @@
-"""A run's state at this moment. It reads the ends of the logs only, so their length costs nothing."""
+"""Gives a run's status. It reads the ends of the logs only, so their length costs nothing."""
 
 import time
 from collections import Counter

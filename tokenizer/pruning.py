@@ -1,4 +1,4 @@
-"""Freeing the documents between stages. Their manifests stay, so nothing goes out of date."""
+"""Frees the documents between stages. Their manifests stay, so nothing goes out of date."""
 
 import shutil
 from pathlib import Path
@@ -6,13 +6,10 @@ from pathlib import Path
 from mallam import pipeline
 from mallam.config import RunConfig
 from mallam.errors import UserError
-from mallam.files import write_json
 from mallam.lease import Lease
 from mallam.ledger import committed_sources
-from mallam.manifest import MANIFEST, PRUNED
+from mallam.manifest import MANIFEST, mark_pruned
 from mallam.shards.catalog import read_catalog, source_of
-
-_MARK = {"format": "pruned", "version": 1}
 
 
 def prune(config: RunConfig, *, everything: bool = False, dry_run: bool = False) -> dict[str, int]:
@@ -34,7 +31,7 @@ def _prune_documents(folder: Path, dropped_too: bool, dry_run: bool) -> int:
         sizes = {path: path.stat().st_size for path in listed if path.exists()}
         if sizes and not dry_run:
             for marked in (folder, *(source.folder for source in sources)):
-                write_json(marked / PRUNED, _MARK)
+                mark_pruned(marked)
             lease.check()
             for path in sizes:
                 path.unlink()

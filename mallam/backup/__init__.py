@@ -5,7 +5,10 @@
 
 import contextlib
 import os
+import signal
 import subprocess
+import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +53,7 @@ def session(config: RunConfig, steps: Sequence[int | None] = (), beside_training
         yield
     else:
         uploader = Uploader(config, [step for step in (*steps, config.export.step) if step])
-        with Lease(folder), contextlib.ExitStack() as stack:
+        with Lease(folder), _sigterm_as_exit(), contextlib.ExitStack() as stack:
             stack.callback(notify.flush)
             stack.callback(uploader.close)
             uploader.start()
@@ -68,6 +71,19 @@ def data_is_ready(config: RunConfig) -> None:
         raise uploader.fatal
     record_data(config)
     uploader.data_is_ready = True
+
+
+@contextlib.contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """So that an eviction outside training, which has a handler of its own, still leaves time to upload."""
+    is_unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours := is_unhandled and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_STATUS["interrupted"]))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _is_first_rank() -> bool:
@@ -98,6 +114,10 @@ def _finish(config: RunConfig, uploader: Uploader, error: BaseException | None) 
         say(f"Finishing the backup to {config.backup}. Ctrl-C leaves the rest to the next run.")
     try:
         uploader.finish(FINAL_PATIENCE_S if _outcome(error) else 0)
+    except SystemExit as eviction:  # a second SIGTERM ends this too
+        if not isinstance(error, SystemExit) or _outcome(error):
+            _finish(config, uploader, eviction)
+        raise
     except Exception as failure:
         message = f"The backup is not whole; the same command completes it. {failure}"
         if failure is uploader.fatal:

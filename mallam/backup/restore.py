@@ -12,7 +12,7 @@ from ..console import Progress, say, warn
 from ..errors import UserError
 from ..files import digest_of, write_json
 from ..ledger import DOCUMENT_FOLDERS
-from ..manifest import MANIFEST, Format, read_manifest
+from ..manifest import MANIFEST, Format, mark_pruned, read_manifest
 from ..rules import has_checkpoints
 from .store import (
     DATA,
@@ -27,7 +27,6 @@ from .store import (
     fetch,
     holds,
     local_path,
-    mark_pruned,
     step_of,
 )
 
@@ -198,6 +197,7 @@ def _lacks_a_manifest(config: RunConfig, names: Collection[str]) -> bool:
 
 
 def _restore_data(bucket: Bucket, config: RunConfig, part: Sequence[Stored]) -> None:
+    """The documents are not in a backup. Their manifests are, and come back as after `mallam prune --all`."""
     (config.run_dir / DATA_RECORD).unlink(missing_ok=True)
     (config.run_dir / _RESTORED).touch()
     for stored in part:

@@ -24,9 +24,9 @@ from ..buckets import Bucket
 from ..config import RunConfig
 from ..console import Progress, say, warn
 from ..errors import RunError, UserError
-from ..files import FileEntry, atomic_path, describe, digest_of, remove_partials, write_json
+from ..files import FileEntry, atomic_path, describe, digest_of, remove_partials
 from ..ledger import DOCUMENT_FOLDERS
-from ..manifest import MANIFEST, PRUNED, Format
+from ..manifest import MANIFEST, PRUNED, Format, mark_pruned
 from ..retry import wait_until
 
 T = TypeVar("T")
@@ -181,11 +181,6 @@ def _fetch_file(bucket: Bucket, path: Path, blocks: Sequence[Stored]) -> None:
                 with open(path if held else scratch.name, "rb") as source:
                     source.seek(stored.offset if held else 0)
                     file.write(source.read(stored.size))
-
-
-def mark_pruned(folder: Path) -> None:
-    """The documents are not in a backup. Their manifests are, and come back as after `mallam prune --all`."""
-    write_json(folder / PRUNED, {"format": "pruned", "version": 1})
 
 
 def replace_copy(bucket: Bucket, config: RunConfig, files: Sequence[Stored]) -> None:

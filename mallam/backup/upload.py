@@ -78,11 +78,11 @@ class Uploader:
         self._spawn(self._send_files)
         self._spawn(self._repeat, "heartbeat", self._beat, store.EXPIRY_S / store.BEATS_PER_EXPIRY)
         self._spawn(self._repeat, "logs", lambda: self._connected.is_set() and self._commit({}), LOGS_EVERY_S)
-        deadline = time.monotonic() + START_S
+        run_dir, deadline = self._config.run_dir, time.monotonic() + START_S
         while not self._connected.wait(0.02):
             error = self._errors.get(_FILES)
             with self._starting:
-                can_go_on = not self._restoring and has_checkpoints(self._config.run_dir)
+                can_go_on = not self._restoring and has_checkpoints(run_dir) and (run_dir / EVENTS).exists()
                 if error and not (can_go_on and isinstance(error, Unavailable)):
                     raise error
                 if can_go_on and (error or time.monotonic() > deadline):

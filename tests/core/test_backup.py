@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import threading
 
 import pytest
@@ -354,3 +355,16 @@ def test_under_torchrun_only_rank_zero_writes_and_the_others_wait_for_its_restor
     second.train()
     thread.join()
     assert found == [10]
+
+
+def test_an_eviction_between_stages_still_uploads_what_is_there(machine, monkeypatch):
+    monkeypatch.setattr(upload, "POLL_S", 60)
+    first, before = machine("first").pack(), signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="75"), backup.session(first.config):
+            backup.data_is_ready(first.config)
+            first.save(10)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+    assert first.held().step == 10
