@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from mallam.config import RunConfig
 from mallam.ledger import DOCUMENT_FOLDERS, SourceFolder, committed_sources
+from mallam.redaction import Redactor
 from mallam.shards import read_catalog
 
 from .tables import Connection, cleaning_tallies, connect, pruned_stages, records
@@ -22,15 +23,16 @@ _LISTED = 12
 
 def corpus(config: RunConfig) -> dict[str, Any]:
     stages = {stage: committed_sources(config.data_dir / folder) or {} for stage, folder in DOCUMENT_FOLDERS.items()}
+    pruned = pruned_stages(config.data_dir)
     with connect(config, logs=False) as connection:
         return {
             "sources": _funnel(stages, config.data_dir),
-            "languages": _languages(connection),
-            "drops": _drops(stages),
+            "languages": [] if "clean" in pruned else _languages(connection),  # it counts the documents themselves
+            "drops": _drops(stages, Redactor(config.clean)),
             **_cleaning(connection, cleaning_tallies(config.data_dir)),
             "clusters": _clusters(connection),
             "overlap": _overlap(connection),
-            "pruned": pruned_stages(config.data_dir),
+            "pruned": pruned,
         }
 
 
@@ -69,14 +71,15 @@ def _languages(connection: Connection) -> list[dict[str, Any]]:
     return rows
 
 
-def _drops(stages: dict[str, dict[str, SourceFolder]]) -> list[dict[str, Any]]:
+def _drops(stages: dict[str, dict[str, SourceFolder]], redactor: Redactor) -> list[dict[str, Any]]:
     rows = []
     for stage, sources in stages.items():
         counts = sum((Counter(source.ledger.dropped) for source in sources.values()), Counter[str]())
         for reason, count in counts.most_common():
             losers = sorted(sources.values(), key=lambda source: -source.ledger.dropped.get(reason, 0))
             losers = [source for source in losers if reason in source.ledger.dropped]
-            rows.append({"stage": stage, "reason": reason, "count": count, "examples": _examples(losers, reason)})
+            examples = [_shareable(row, redactor) for row in _examples(losers, reason)]
+            rows.append({"stage": stage, "reason": reason, "count": count, "examples": examples})
     return rows
 
 
@@ -91,7 +94,13 @@ def _examples(sources: list[SourceFolder], reason: str) -> list[dict[str, Any]]:
         )
         if (table := next(tables, None)) is not None:
             found += table.slice(0, -(-_EXAMPLES // len(sources))).to_pylist()
-    return [row | {"text": row["text"][:SNIPPET_CHARACTERS]} for row in found[:_EXAMPLES]]
+    return found[:_EXAMPLES]
+
+
+def _shareable(row: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """Scrape, and release 0.1.0, store drops unredacted. Redaction precedes the cut, which could halve a number."""
+    text, detail = (redactor((row[key] or "")[: 4 * SNIPPET_CHARACTERS])[0] for key in ("text", "detail"))
+    return row | {"text": text[:SNIPPET_CHARACTERS], "detail": detail}
 
 
 def _cleaning(connection: Connection, tallies: dict[str, dict[str, Any]]) -> dict[str, Any]:
