@@ -178,7 +178,8 @@ def name_sources(arguments: Paths) -> dict[str, list[str]]:
     PDFs together are the source `pages`. A name that is taken gets a number: news, news_2.
     """
     groups: dict[tuple[str, str], list[str]] = {}
-    for argument in map(os.fspath, [arguments] if isinstance(arguments, str | os.PathLike) else arguments):
+    for given in [arguments] if isinstance(arguments, str | os.PathLike) else arguments:
+        argument = os.fspath(given)
         if is_address(argument):
             key = source_name(re.split(r"[/?#]", argument)[2].removeprefix("www.")), "host"
         elif _PAGE_NAME.fullmatch(argument):
