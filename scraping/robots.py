@@ -18,7 +18,7 @@ _USER_AGENT = re.compile(r"user[- ]?agent(?:\s*:|\s)\s*(\*(?!\S)|[\w-]*\*?)", re
 _RULE = re.compile(r"dis+a?l|allow|crawl[- ]delay|request[- ]rate|content-(?:signal|usage)", re.I)
 _SIGNAL = re.compile(r"content-(?:signal|usage)\s*:\s*(/\S*)?(.*)", re.I)
 _TRAINING = re.compile(r"(?<![\w-])(?:ai-train|train-ai)\s*=\s*\"?([yn])", re.I)
-_NO_AI = re.compile(rf"(?:^|[,;])\s*(?:{AGENT}\s*:)?[\w\s-]*?\bnoai\b", re.I)
+_NO_AI = re.compile(rf"(?:^|[,;])(?:\s*{AGENT}\s*:)?[\w\s-]*?\bnoai\b", re.I)
 
 
 def _lines_for(agent: str, content: bytes) -> list[str]:
@@ -29,16 +29,17 @@ def _lines_for(agent: str, content: bytes) -> list[str]:
     if len(content) > MAX_ROBOTS_BYTES:
         content = content[:MAX_ROBOTS_BYTES].rpartition(b"\n")[0]
     groups: dict[str, list[str]] = {}
-    names, has_rules = list[str](), False
+    names, has_rules = set[str](), False
     for raw in _BYTE_ORDER_MARK.sub(b"", content).splitlines():
         line = raw.decode("utf-8", "replace").partition("#")[0].strip()
         if named := _USER_AGENT.match(line):
             name = named[1].lower().removesuffix("*") or named[1]
-            names, has_rules = [name] if has_rules else [*names, name], False
+            names, has_rules = set() if has_rules else names, False
+            names.add(name)
             groups.setdefault(name, [])
         elif _RULE.match(line):
             has_rules = True
-            for name in {agent, "*"}.intersection(names) if names else [""]:
+            for name in {agent, "*"} & names if names else [""]:
                 groups.setdefault(name, []).append(line)
     own = groups.get(agent, groups.get("*", []))
     # A signal outside any group, or in `*` when our own group has none, still states the owner's wish.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import Any
 
 from lxml import etree
@@ -55,6 +55,7 @@ _AD_LABEL = re.compile(
 )
 
 FEWEST_TEMPLATE_PAGES = 4
+_DEEPEST_MARK = 50  # ancestors of a block that are looked at, which bounds the time for a page of unclosed tags
 
 # Sizes are in characters.
 _SENTENCE = 60
@@ -318,7 +319,7 @@ class _Outline:
             return True
         if block.text in self._template and _size(block.text) >= _SENTENCE:
             return True
-        for node in self._nodes[block.element].lineage():
+        for node in islice(self._nodes[block.element].lineage(), _DEEPEST_MARK):
             if node.first <= article.first and article.last <= node.last:
                 break
             # Whatever its name, a part with half as much prose as the rest belongs to the article.
@@ -345,7 +346,7 @@ class _Outline:
         return join_blocks(kept)
 
     def _is_navigation(self, block: Block) -> bool:
-        lineage = list(self._nodes[block.element].lineage())
+        lineage = list(islice(self._nodes[block.element].lineage(), _DEEPEST_MARK))
         tags = {node.element.tag for node in lineage}
         return any(node.mark == _Mark.CLUTTER for node in lineage) or ("header" in tags and "article" not in tags)
 
