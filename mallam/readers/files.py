@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class InputFile:
         """Whether its size tells little of how much text it holds."""
         return self.is_compressed or ROW_FORMATS.get(self.suffix) == "parquet"
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """In lower case, and without that of any compression or the number of a piece."""
         return os.path.splitext(_PIECE_NUMBER.sub("", _uncompressed(self.path.name)))[1].lower()
