@@ -130,7 +130,7 @@ def restore(bucket: Bucket, config: RunConfig, snapshot: Snapshot, behind: bool,
 
     if _lacks_data(bucket, config, snapshot):
         _restore_data(bucket, config, snapshot.parts[DATA])
-    sound = []
+    sound: list[str] = []
     for name in snapshot.checkpoints:
         asked_for = step_of(name) in steps and not (config.run_dir / name / MANIFEST).exists()
         if (asked_for or (behind and len(sound) < _CHECKPOINTS_FETCHED)) and fetched(name):

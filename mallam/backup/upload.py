@@ -77,7 +77,7 @@ class Uploader:
         """Claim the backup and fetch what this folder lacks. Only a folder with checkpoints goes on without it."""
         self._spawn(self._send_files)
         self._spawn(self._repeat, "heartbeat", self._beat, store.EXPIRY_S / store.BEATS_PER_EXPIRY)
-        self._spawn(self._repeat, "logs", lambda: self._connected.is_set() and self._commit({}), LOGS_EVERY_S)
+        self._spawn(self._repeat, "logs", self._send_logs, LOGS_EVERY_S)
         run_dir, deadline = self._config.run_dir, time.monotonic() + START_S
         while not self._connected.wait(0.02):
             error = self._errors.get(_FILES)
@@ -126,6 +126,10 @@ class Uploader:
         if self._claimed:
             self._claim.check()
             self._claim.renew(problem=self._problem)
+
+    def _send_logs(self) -> None:
+        if self._connected.is_set():
+            self._commit({})
 
     def _send_files(self) -> None:
         while not (self._closed.is_set() or self._whole.is_set() or self.fatal):
