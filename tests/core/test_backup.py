@@ -213,7 +213,9 @@ def test_new_shards_replace_nothing_until_all_of_them_are_there(machine, monkeyp
     assert files(first.train().dir) == files(second.train().dir) != before
 
 
-def test_a_second_machine_is_refused_while_the_first_writes(machine):
+def test_a_second_machine_is_refused_while_the_first_writes(machine, monkeypatch):
+    monkeypatch.setattr(store, "EXPIRY_S", 10.0)  # which a busy machine's heartbeat cannot miss
+    monkeypatch.setattr(store, "BEATS_PER_EXPIRY", 50)
     first = machine("first").pack()
     with backup.session(first.config), pytest.raises(UserError, match="is being written by process"):
         machine("second").train()
