@@ -67,7 +67,7 @@ class InputFile:
 
     @property
     def is_compressed(self) -> bool:
-        return _uncompressed(self.path.name) != self.path.name
+        return self.path.name.lower().endswith(tuple(COMPRESSIONS))
 
     @property
     def is_packed(self) -> bool:
@@ -97,7 +97,7 @@ def format_of(file: InputFile, options: ReadOptions) -> str:
         return "text"
     if suffix == ".xml":
         return "mediawiki"
-    if re.fullmatch(r"wiki_\d+", _uncompressed(file.path.name)):
+    if not suffix and re.fullmatch(r"wiki_\d+", _uncompressed(file.path.name)):
         return "wikiextractor"
     return ROW_FORMATS.get(suffix, "text")
 
@@ -109,8 +109,8 @@ def without_format(name: str) -> str:
 
 
 def _uncompressed(name: str) -> str:
-    stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in COMPRESSIONS else name
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and f".{suffix.lower()}" in COMPRESSIONS else name
 
 
 def source_name(path: str | Path) -> str:
@@ -219,11 +219,10 @@ def _walk(folder: str, inner: str, above: tuple[str, ...] = ()) -> Iterator[_Mat
 
 
 def _decompressed(path: Path) -> Any:
+    if (compression := COMPRESSIONS.get(path.suffix.lower())) is None:
+        return io.FileIO(path)
     import pyarrow as pa
 
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    if compression is None:
-        return path.open("rb", buffering=0)
     # Both read joined streams, and raise on a cut or on damage. Python's bz2 and lzma stop silently at a bad stream.
     if compression == "xz":
         return pa.PythonFile(xz.open(path), "r")
@@ -262,6 +261,8 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def encoding_of(head: bytes) -> str:
     """UTF-8, unless the bytes are Windows-1252, or UTF-16 or UTF-32 with a byte-order mark."""
+    if head.isascii():
+        return "utf-8"
     import charset_normalizer
 
     # Given the choice, the library takes 1 in 1,000 UTF-8 texts for Windows-1252, and 1 in 4 with a damaged byte.

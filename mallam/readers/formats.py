@@ -19,7 +19,7 @@ from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_te
 _CHUNK = 1 << 20
 _PARSED_WHOLE = 4 << 20
 _LINES_SEARCHED_FOR_HEADER = 50
-_SPACE = re.compile(r"[ \t\r\n\ufeff\x1a]*")
+_SPACE = re.compile(r"(?:[ \t\r\n\ufeff\x1a]+|\xef\xbb\xbf)*")  # with byte-order marks
 _DELIMITERS = ",;\t|"
 
 _SCRAPE = "turn it into documents with `mallam scrape` first"
@@ -59,6 +59,9 @@ _BEGINNINGS = {
 }
 # A story may open with lines in quotes, so these count only where the name does not call the file text.
 _UNNAMED_BEGINNINGS = {"json": rf"\s*\[\s*{_STRING}\s*[,\]]", "jsonl": rf"(?:\s*{_STRING}\r?(?:\n|\Z)){{2}}"}
+_NAMED, _UNNAMED = (
+    [(format, re.compile(pattern)) for format, pattern in each.items()] for each in (_BEGINNINGS, _UNNAMED_BEGINNINGS)
+)
 
 
 class Skipped(BadRow):
@@ -106,8 +109,8 @@ def how_to_convert(file: InputFile, options: ReadOptions) -> str | None:
 def likely_format(file: InputFile, opened: TextFile) -> str:
     """What a file that its name calls text begins like. It serves messages and `mallam init`, and never reading."""
     start = opened.start(1 << 16)
-    beginnings = [*_BEGINNINGS.items(), *(() if file.suffix else _UNNAMED_BEGINNINGS.items())]
-    if found := next((format for format, pattern in beginnings if re.match(pattern, start)), None):
+    beginnings = _NAMED if file.suffix else _NAMED + _UNNAMED
+    if found := next((format for format, pattern in beginnings if pattern.match(start)), None):
         return found
     if file.suffix == "" or (file.suffix == ".txt" and file.size > 5_000_000):
         lines = opened.start().strip().splitlines()
@@ -215,8 +218,12 @@ def _rows_in(value: Any, text_field: TextField) -> list[Any] | None:
 class _JsonCursor:
     """Finds where each JSON value ends, holding one at a time. Streaming libraries refuse NaN, which Python writes."""
 
-    def __init__(self, text: TextIO, file: InputFile) -> None:
-        self._file, self._name, self._folder = text, file.name, file.folder
+    def __init__(self, opened: TextFile, file: InputFile) -> None:
+        self._file, self._name, self._folder = opened.text, file.name, file.folder
+        # Latin-1 shows where values of UTF-8 end, and gives their bytes back, at the cost of a copy.
+        self._codec = "latin-1" if opened.is_utf8 else "utf-8"
+        if opened.is_utf8:
+            self._file.reconfigure(encoding="latin-1", newline="\n")
         self._text, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(strict=False, parse_int=len)  # int() refuses a very long number
 
@@ -253,7 +260,7 @@ class _JsonCursor:
             raw = self._text[self._at : end]
             if end < len(self._text) or not self._fill():  # a number may go on in the next chunk
                 self.move(len(raw))
-                return raw.encode(errors="surrogateescape")
+                return raw.encode(self._codec, "surrogateescape")
 
     def items(self, closing: str) -> Iterator[None]:
         """Stops at each item of an array or an object, for the caller to read."""
@@ -285,7 +292,7 @@ class _JsonCursor:
 
 
 def json_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
-    values = _json_values(_JsonCursor(opened.text, file), options.text_field)
+    values = _json_values(_JsonCursor(opened, file), options.text_field)
     for row, (place, value, size) in enumerate(values, 1):
         yield Entry(f"{place} (row {row})", f"{file.id_prefix}:{row}", value, size)
 

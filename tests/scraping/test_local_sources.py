@@ -162,3 +162,14 @@ def test_without_out_one_page_is_shown_and_nothing_is_stored(serve, run, cli, mo
     assert list(run.folder.iterdir()) == []
     run.write({"site": {"url": site.url, "select": {"text": "h6"}}})
     assert "dropped: no_match" in run.scrape(f"{site.url}/a", status=2).stdout
+
+
+def test_a_run_with_checkpoints_keeps_the_profile_that_was_once_guessed(run, cli):
+    (run.folder / "src").mkdir()
+    (run.folder / "src/a.py").write_text("def add(a, b):\n    return a + b\n" * 3)
+    run({"path": "src", "profile": "code"})
+    cli("clean", "-c", run.file)
+    (run.folder / "train/checkpoints/step-1").mkdir(parents=True)
+    (run.folder / "train/checkpoints/step-1/manifest.json").write_text("{}")
+    run.write({"site": "src"})
+    assert "up to date" in cli("run", "-c", run.file, "--until", "clean").stdout
