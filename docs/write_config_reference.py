@@ -30,7 +30,7 @@ MAIN_KEYS = """
 run_dir sources sources.NAME.path sources.NAME.url sources.NAME.text_field sources.NAME.profile sources.NAME.languages
 sources.NAME.license crawl.contact clean.redact clean.quality.sample dedup.threshold tokenizer.vocab_size tokenizer.use
 pack.context model.preset model.init_from train.steps train.global_batch train.workers train.lr train.mix
-train.price_per_gpu_hour train.max_cost checkpoint.every_minutes data_dir wandb.mode eval.tasks finetune.data
+train.price_per_gpu_hour train.max_cost checkpoint.every_minutes backup wandb.mode eval.tasks finetune.data
 export.license
 """
 _HEADER = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
