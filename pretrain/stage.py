@@ -25,6 +25,7 @@ from .checkpoints import (
 from .engine.architecture import check_base, check_init_from, model_config
 from .launch import launcher
 from .launch.rank import Task
+from .release.models import refuse_damaged
 from .resume import Resume
 
 
@@ -105,6 +106,8 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
     shards = run_shards(config)
     data_order(shards, config.train)  # for its errors
     check_init_from(config.model, config.data_dir / "tokenizer")
+    if config.model.init_from and _newest(config) is None:
+        refuse_damaged(config.model.init_from)
     model_config(config.model, shards.vocabulary.size, shards.context)  # likewise
     if origin and rollback_to is not None:
         raise UserError("Give --from or --rollback-to, not both.")

@@ -88,7 +88,7 @@ class FinetuneConfig(Section):
     license: str | None = None
     """The chats' licence, for the model card."""
     base: ConfigPath | None = None
-    """The folder of the Mistral or Llama to tune; by default this run's `model/`."""
+    """The folder of the model to tune; by default this run's `model/`."""
     context: int | None = Field(default=None, ge=8, le=2**20)
     """Tokens in a sequence; by default `pack.context`. A longer one also widens the attention window."""
     held_out: float = Field(default=0.01, ge=0, le=0.25)

@@ -71,7 +71,7 @@ class Evaluator:
         for model in self.models:
             same_tokens = model.ref.run is not None and model.ref.run.data_dir == data_dir
             for name, passages in texts.items():
-                inputs = [name, list(map(asdict, passages)), windows[name]]
+                inputs: list[Any] = [name, list(map(asdict, passages)), windows[name]]
                 measure = partial(self._text_record, model, name, passages, windows[name], same_tokens)
                 results.add(self._recorded(model, inputs, measure))
             for quiz in quizzes:

@@ -124,7 +124,7 @@ def parse_task(name: str, rows: Iterable[tuple[int, Any]], place: str, fill_gaps
         cause = f"line {rejected[0].line}: {rejected[0].detail}" if rejected else "it is empty"
         raise UserError(
             f"{place} holds no question that can be scored ({cause}). A row looks like "
-            '{"question": "...", "choices": ["...", "..."], "answer": "B"}.'
+            '{"question": "...", "choices": ["...", "..."], "answer": "B"}, or {"correct": "...", "wrong": "..."}.'
         )
     if len({question.is_pair for question in questions}) > 1:
         raise UserError(f"{place} mixes minimal pairs with multiple-choice questions. Put them in separate files.")
@@ -140,8 +140,8 @@ def _pair(line: int, row: Mapping[str, Any]) -> Question | None:
     names = next((names for names in PAIR_FIELDS if all(name in row for name in names)), None)
     if names is None:
         return None
-    good, bad = (row[name] for name in names)
-    if not all(isinstance(text, str) and text.strip() for text in (good, bad)) or good == bad:
+    good, bad = (" ".join(row[name].split()) if isinstance(row[name], str) else "" for name in names)
+    if not (good and bad) or good == bad:
         raise _NotAQuestion("malformed", f"'{names[0]}' and '{names[1]}' are not two different sentences")
     return Question(line, good, (good, bad) if line % 2 else (bad, good), 1 - line % 2, is_pair=True)
 

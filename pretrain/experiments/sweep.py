@@ -117,7 +117,8 @@ def _parse_axis(text: str) -> list[str]:
     if key.strip() in ("seed", "run_dir", "data_dir"):
         raise UserError(f"--vary {text}: the sweep sets {key} itself. --seeds gives the number of seeds.")
     try:
-        nodes = yaml.compose(listed := f"[{values}]").value
+        root = yaml.compose(listed := f"[{values}]")
+        nodes = root.value if isinstance(root, yaml.SequenceNode) else []
     except yaml.YAMLError:
         nodes = []
     if not (equals and nodes):

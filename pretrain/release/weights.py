@@ -34,7 +34,7 @@ def write_model(
     dtype, reader = DTYPES[precision], Reader(checkpoint)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in checkpoint.weights.items()}
     groups = list(in_groups(sizes.items(), shard_size, exceed=False))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     with Progress("export", sum(sizes.values())) as progress:
         for number, (names, size) in enumerate(groups, start=1):
             file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"

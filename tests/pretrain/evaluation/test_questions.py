@@ -149,3 +149,9 @@ def test_always_answering_c_on_tatabahasa_is_seen_for_what_it_is(shared_data):
     assert [summary[key] for key in ("scored", "distinct", "chance", "commonest_answer")] == [349, 321, 0.25, "C"]
     assert summary["accuracy"] == summary["commonest_accuracy"] == pytest.approx(0.307, abs=1e-3)
     assert summary["verdict"] == "no better than one fixed answer"
+
+
+def test_stray_spaces_do_not_decide_a_pair():
+    task = task_of({"sen": " Ali\xa0makan ", "wrong_sen": "Makan Ali"}, {"correct": "Ya ", "wrong": "Ya"})
+    assert [question.choices for question in task.questions] == [("Ali makan", "Makan Ali")]
+    assert [row.reason for row in task.rejected] == ["malformed"]

@@ -89,10 +89,11 @@ def test_a_source_can_be_left_out_and_is_still_scored(run, cli):
 
 
 def test_the_cap_is_on_the_whole_sweep(run, cli):
-    command = ["sweep", "-c", run.set(train__steps=4).file, "--seeds", 1, "--vary"]
+    run.set(train__steps=4, backup=str(run.dir.parent / "backup"))
+    command = ["sweep", "-c", run.file, "--seeds", 1, "--vary"]
     cli(*command, "train.lr=0.01")
     assert "train.max_hours" in cli(*command, "train.lr=0.01,0.02", "--set", "train.max_hours=1e-7", status=3).stderr
-    assert len(trials(run)) == 1
+    assert len(trials(run)) == 1 and not (run.dir.parent / "backup").exists()
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from mallam.pretrain import export
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.release import stage, weights
 
-from .runs import CONTEXT, contents, write_rows
+from .runs import CONTEXT, contents, new_run, write_rows
 
 
 def holds_checkpoint(folder, run, step, dtype=torch.float32):
@@ -45,6 +45,8 @@ def test_a_flipped_bit_in_an_exported_file_is_named_and_repaired(run, cli):
     assert stage.why_outdated(run.config) == f"{path} is damaged"
     assert f"{path} is damaged" in cli("generate", run.dir, "Hai", status=2).stderr
     assert f"{path} is damaged" in cli("eval", "-c", run.file, "--model", path.parent, status=2).stderr
+    more = new_run(run.dir.parent / "more", run.dir, run.dir).set(sources={}, model={"init_from": str(path.parent)})
+    assert f"{path} is damaged" in cli("train", "-c", more.file, status=2).stderr
     cli("export", "-c", run.file)
     assert holds_checkpoint(run.dir / "model", run, 40)
 

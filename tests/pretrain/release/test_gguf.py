@@ -1,8 +1,11 @@
 """Against llama.cpp's own programs. The texts are model-written."""
 
+import contextlib
+import http.client
 import json
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -18,7 +21,8 @@ from mallam.pretrain import generate
 from mallam.pretrain.release import stage
 from mallam.pretrain.release.gguf_file import check_architecture, write_gguf
 from mallam.pretrain.release.gguf_tokenizer import PRE_TOKENIZERS, GgufTokenizer, pre_tokenizer
-from mallam.tokenizer import bpe
+from mallam.tokenizer import bpe, extension
+from tests.conftest import wait_until
 from tests.pretrain.finetuning.test_finetune import ANSWERS, chat, with_chats
 
 UNMARKED = [
@@ -31,31 +35,56 @@ TEXTS = [*UNMARKED, "வணக்கம், காலை உணவு சாப�
 SEARCH_PATH = os.pathsep.join([str(Path(__file__).parents[3] / ".tools/llama/bin"), os.environ["PATH"]])
 
 
-@pytest.fixture
-def llama(tmp_path):
-    if not shutil.which("llama-completion", path=SEARCH_PATH):
+@contextlib.contextmanager
+def served(folder):
+    """Yields a function that posts to llama-server. llama-completion may exit before its text is flushed."""
+    if not (program := shutil.which("llama-server", path=SEARCH_PATH)):
         pytest.skip("llama.cpp is not on PATH or in .tools/llama/bin; .ci/run installs it")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --offline --jinja --temp 0 -t 1 -np 1 -ctk f32 -ctv f32 -fa off".split()
 
-    def call(program, folder, prompt, *options):
-        (tmp_path / "prompt").write_bytes(prompt.encode())
-        line = [shutil.which(f"llama-{program}", path=SEARCH_PATH), "-m", folder / "model.gguf", "--no-escape"]
-        if program == "completion":
-            line += ["--temp", "0", "-t", "1", "--no-display-prompt", "--no-warmup", "-ctk", "f32", "-ctv", "f32"]
-        line += ["-f", tmp_path / "prompt", *map(str, options)]
-        done = subprocess.run(line, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-        text = done.stdout.decode(errors="replace")
-        return json.loads(text) if program == "tokenize" else text.removesuffix("\n\n")
+    def post(path, **body):
+        assert server.poll() is None
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            return json.load(connection.getresponse())
 
-    return call
+    def is_up():
+        with contextlib.suppress(ConnectionError):
+            return "tokens" in post("/tokenize", content="a")
+
+    with subprocess.Popen([program, "-m", folder / "model.gguf", *options]) as server:
+        try:
+            wait_until(is_up)
+            yield post
+        finally:
+            server.kill()
 
 
-def with_pattern(name):
+def assert_same_in_llama_cpp(folder, prompt=TEXTS[0]):
+    """The same ids for every script, and the same greedy continuation."""
+    tokenizer, text = AutoTokenizer.from_pretrained(folder), " ".join(TEXTS)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    # The server refuses to return a broken character, which a random model soon writes.
+    banned = [id for id in range(len(tokenizer)) if id < 16 or "\ufffd" in tokenizer.decode([id])]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    expected = model.generate(ids, max_new_tokens=8, suppress_tokens=banned)[0, ids.numel() :].tolist()
+    assert len(set(expected)) > 2
+    with served(folder) as post:
+        assert post("/tokenize", content=text, add_special=True)["tokens"] == tokenizer(text).input_ids
+        bias = [[id, False] for id in banned]
+        assert (
+            post("/completion", prompt=prompt, n_predict=8, logit_bias=bias, return_tokens=True)["tokens"] == expected
+        )
+
+
+def with_pattern(name, texts=TEXTS):
     tokenizer = Tokenizer(models.BPE(ignore_merges=name == "llama-bpe"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(name), decoders.ByteLevel()
     alphabet = bpe.pre_tokenizers.ByteLevel.alphabet()
     options = {"special_tokens": bpe.SPECIAL_TOKENS, "initial_alphabet": alphabet, "show_progress": False}
-    tokenizer.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=600, **options))
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=600, **options))
     return tokenizer
 
 
@@ -88,12 +117,18 @@ TOKENIZERS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", TOKENIZERS)
-def test_llama_cpp_gives_the_same_ids(kind, tmp_path, llama):
-    folder, text = random_model(tmp_path / "model", TOKENIZERS[kind]()), " ".join(TEXTS)
-    assert (
-        llama("tokenize", folder, text, "--ids", "--log-disable")
-        == AutoTokenizer.from_pretrained(folder)(text).input_ids
-    )
+def test_each_kind_of_tokenizer_gives_the_same_ids(kind, tmp_path):
+    assert_same_in_llama_cpp(random_model(tmp_path, TOKENIZERS[kind]()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["smollm", "sentencepiece"])
+def test_an_extended_base_gives_the_same_ids_and_text(kind, tmp_path):
+    known = UNMARKED[::3] * 2
+    bpe.save(with_pattern(kind, known) if kind == "smollm" else bpe.train_sentencepiece(known, 400), tmp_path)
+    assert extension.extend(tmp_path, TEXTS * 5, 150) > 100
+    folder = random_model(tmp_path / "model", Tokenizer.from_file(str(tmp_path / "tokenizer.json")), "llama")
+    assert_same_in_llama_cpp(folder, TEXTS[4])
 
 
 def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused(tmp_path):
@@ -115,25 +150,26 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_same_greedy_text(family, tmp_path, llama):
-    folder = random_model(tmp_path / "model", TOKENIZERS["default"](), family, **FAMILIES[family])
-    expected = generate(folder, TEXTS[0], max_tokens=8, temperature=0)
-    assert len(set(expected)) > 3
-    assert llama("completion", folder, TEXTS[0], "-n", 8, "-no-cnv") == expected
+def test_each_family_gives_the_same_greedy_text(family, tmp_path):
+    folder = random_model(
+        tmp_path / "model", TOKENIZERS.get(family, TOKENIZERS["default"])(), family, **FAMILIES[family]
+    )
+    assert_same_in_llama_cpp(folder)
 
 
 @pytest.mark.slow
-def test_a_trained_and_a_tuned_model_say_the_same_in_llama_cpp(run, cli, llama):
+def test_a_trained_and_a_tuned_model_say_the_same_in_llama_cpp(run, cli):
     for bits in (16, 8):
         cli("export", "-c", run.file, "--gguf", "--bits", bits)
-        said = llama("completion", run.dir / "model", "Ibu saya", "-n", 12, "-no-cnv")
-        assert said == generate(run.dir, "Ibu saya", max_tokens=12, temperature=0)
+        assert_same_in_llama_cpp(run.dir / "model", "Ibu saya")
     pairs = list(ANSWERS.items())[:4]
     pipeline.run(with_chats(run, [chat(*pair) for pair in pairs], steps=40, lr=0.005).config)
     cli("export", "-c", run.file, "--finetuned", "--gguf")
-    for prompt, _ in pairs[:2]:
-        said = llama("completion", run.dir / "finetune" / "model", prompt, "-n", 40, "--jinja", "-cnv", "-st")
-        assert said == generate(run.dir, prompt, chat=True, temperature=0) + " [end of text]\n"
+    with served(run.dir / "finetune" / "model") as post:
+        for prompt, _ in pairs[:2]:
+            (reply,) = post("/v1/chat/completions", **chat(prompt), max_tokens=40)["choices"]
+            assert reply["message"]["content"] == generate(run.dir, prompt, chat=True, temperature=0)
+            assert reply["finish_reason"] == "stop"
     recipe = (run.dir / "finetune" / "model" / "Modelfile").read_text()
     assert "{{ .Content }}<|end|><|assistant|>{{ else" in recipe and "<s>" not in recipe
 
