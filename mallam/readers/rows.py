@@ -111,8 +111,8 @@ def plain_names(keys: tuple[str, ...], options: ReadOptions) -> Names | None:
 def to_document(record: Any, options: ReadOptions, with_meta: bool = True) -> dict[str, Any]:
     """Returns the columns that a row gives. `text` is None where it is null."""
     if isinstance(record, str) or record is None:
-        record = {paths_of(options.text_field)[0] if options.text_field else "text": record}
-    elif isinstance(record, list) and record and is_turn(record[0]):
+        return {"text": record.replace("\\n", "\n") if record and options.escaped_newlines else record}
+    if isinstance(record, list) and record and is_turn(record[0]):
         record = {"messages": record}
     elif not isinstance(record, dict):
         raise BadRow(f"a row must be an object or a string, and this is {type(record).__name__}")

@@ -102,6 +102,10 @@ def test_text_in_lists_columns_and_paths(read, name, value, text_field, expected
     assert texts(read(name, json.dumps(value), text_field=text_field)) == expected
 
 
+def test_a_text_file_needs_none_of_the_fields_that_its_source_s_rows_have(read):
+    assert texts(read("a.txt", "Satu.\n", id_field="n", text_field=["title", "body"])) == ["Satu.\n"]
+
+
 def test_rows_whose_lists_are_equally_long_are_not_columns(read):
     row = {"tags": ["a", "b"], "content": ["Satu.", "Dua."]}
     for name, content in {"a.jsonl": jsonl([row] * 2), "a.json": json.dumps(row, indent=1) * 2}.items():
