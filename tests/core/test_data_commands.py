@@ -43,7 +43,7 @@ def test_the_same_files_give_the_same_documents_and_sources_in_all_five_commands
         assert {(row["source"], row["id"]): row["text"] for row in pq.read_table(out).to_pylist()} == expected
 
     sample, train = set(), bpe.train_byte_level
-    monkeypatch.setattr(bpe, "train_byte_level", lambda texts, size: sample.update(texts) or train(texts, size))
+    monkeypatch.setattr(bpe, "train_byte_level", lambda texts, *rest: sample.update(texts) or train(texts, *rest))
     train_tokenizer(files, "tokenizer", vocab_size=400, temperature=1, workers=1)
     assert sample == set(expected.values())
     names = list(json.loads((tmp_path / "tokenizer/manifest.json").read_text())["fingerprint"]["inputs"])
