@@ -20,7 +20,7 @@ import psutil
 from .harness import ROOT, Bench, Figure, peer_python
 
 NAMES = [
-    *("extraction", "crawl", "clean", "dedup", "tokenizer", "pack", "loader", "scaling", "stages"),
+    *("extraction", "crawl", "clean", "quality", "dedup", "tokenizer", "pack", "loader", "scaling", "stages"),
     *("train", "recipe", "planner", "recovery", "backup", "evaluation", "report"),
 ]
 PAGE = ROOT / "docs" / "benchmarks.md"

@@ -1,14 +1,16 @@
 """Cleaning and language labels.
 
 Speed is JSONL in and JSONL out, per CPU-second, with the default rules, on documents made by recombining the corpus's
-sentences. mallam's time includes starting the command. datatrove runs its Gopher quality, Gopher repetition and C4
-filters on the first megabytes of the same file, timed after its imports, without its English-only rules and without
-its language filter. An article is a document of the corpus with 200 characters or more. The word lists that tell
-languages apart are model-written, and were neither drawn from nor tuned on NTREX or the UDHR.
+sentences. mallam's time includes starting the command. Release 0.1.0 runs with its own defaults, which neither redact
+nor score. datatrove runs its Gopher quality, Gopher repetition and C4 filters on the first megabytes of the same file,
+timed after its imports, without its English-only rules and without its language filter. An article is a document of
+the corpus with 200 characters or more. The word lists that tell languages apart are model-written, and were neither
+drawn from nor tuned on NTREX or the UDHR.
 """
 
 import gzip
 import json
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +18,8 @@ from pathlib import Path
 import pycld2
 
 from mallam.dedup import clean
-from mallam.dedup.cleaning.measuring import SCRIPTS, measure
 
-from . import harness
+from . import harness, stages
 from .harness import MALLAM, ROOT, Bench, Figure, peer_python
 
 PEERS = ("clean",)
@@ -37,54 +38,67 @@ def _speed(bench: Bench) -> list[Figure]:
     script = ROOT / "benchmarks" / "peers" / "datatrove_filters.py"
     peer = harness.measure([peer_python("clean"), script, part, bench.scratch / "peer"])
     theirs = {name: part.stat().st_size / 1e6 / cpu for name, cpu in json.loads(peer.stdout.splitlines()[-1]).items()}
-    command = [*MALLAM, "clean", source, "--out", bench.scratch / "kept.jsonl", "--workers"]
-    one, two = (harness.measure([*command, workers]) for workers in (1, 2))
+    one, two = (
+        harness.measure(
+            [*MALLAM, "clean", source, "--out", bench.scratch / f"kept-{workers}.jsonl", "--workers", workers]
+        )
+        for workers in (1, 2)
+    )
     ours = source.stat().st_size / 1e6 / one.cpu_seconds
+    release = {"PYTHONPATH": str(stages.prepare())}
+    for each in (part, source):  # the first compiles the release's kernels
+        then = [sys.executable, "-P", "-m", "mallam", "clean", each, "--out", bench.scratch / "then.jsonl"]
+        before = harness.measure([*then, "--workers", 1], release).cpu_seconds
+    seconds = f"{one.cpu_seconds:.1f} CPU-seconds against {before:.1f}"
     note = f"{ours:.0f} MB/s against {theirs['filters']:.2f}, or {theirs['with_repair']:.2f} with its ftfy step"
     return [
+        Figure("Speed against release 0.1.0", before / one.cpu_seconds, "x", at_least=1, note=seconds),
         Figure("Speed against datatrove's filters", ours / theirs["filters"], "x", at_least=5, note=note),
         Figure("Two cores against one", one.wall_seconds / two.wall_seconds, "x", note="start-up included"),
         Figure("Peak memory with two workers", two.peak_bytes / 1e6, "MB"),
     ]
 
 
-def _rows(path: Path) -> list[dict]:
+def read_rows(path: Path) -> list[dict]:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as lines:
         return [json.loads(line) for line in lines]
 
 
+def cleaned_rows(texts: Sequence[str], scratch: Path, **settings: object) -> list[dict]:
+    """What clean makes of each text, kept or dropped."""
+    source = scratch / "unlabelled.jsonl"
+    source.write_text("".join(json.dumps({"id": str(n), "text": text}) + "\n" for n, text in enumerate(texts)))
+    result = clean(source, scratch / "labelled.jsonl", max_loss=1, **settings)
+    return sorted(read_rows(result.out) + read_rows(result.dropped_out), key=lambda row: int(row["id"]))
+
+
 def kept_articles(data: Path, scratch: Path) -> list[Figure]:
-    files = sorted((data / "corpus").glob("*.jsonl.gz"))
+    files = sorted([*(data / "corpus").glob("*.jsonl.gz"), *(data / "news").glob("*.jsonl.gz")])
     result = clean(files, scratch / "corpus.jsonl")
-    received = _by_script([row for path in files for row in _rows(path)])
-    dropped = _by_script(_rows(result.dropped_out))
-    figures = []
-    for script in sorted({script for script, is_article in received if is_article}):
-        articles, documents = received[script, True], received[script, True] + received[script, False]
-        lost = dropped[script, True] + dropped[script, False]
-        note = f"of {articles:,}; {1 - lost / documents:.1%} of all {documents:,} documents"
-        share = 100 * (1 - dropped[script, True] / articles)
-        figures.append(Figure(f"Articles kept, {script} script", share, "%", at_least=97, note=note))
-    return figures
+    received = {path.name.split(".")[0]: sum(map(_is_article, read_rows(path))) for path in files}
+    dropped = Counter(row["source"] for row in read_rows(result.dropped_out) if _is_article(row))
+    shares = sorted((1 - dropped[name] / count, name) for name, count in received.items())
+    note = ", ".join(f"{name} {share:.1%}" for share, name in shares[:3])
+    total = sum(received.values())
+    return [
+        Figure("Articles kept", 100 * (1 - dropped.total() / total), "%", note=f"of {total:,} in {len(files)} files"),
+        Figure("Articles kept in the file that loses most", 100 * shares[0][0], "%", at_least=97, note=note),
+    ]
 
 
-def _by_script(rows: Sequence[dict]) -> Counter:
-    scripts = [SCRIPTS[index] for index in measure([row["text"] for row in rows]).script]
-    return Counter(
-        ("Jawi" if str(row["id"]).startswith("jawi") else script, len(row["text"]) >= ARTICLE_CHARACTERS)
-        for row, script in zip(rows, scripts, strict=True)
-    )
+def _is_article(row: dict) -> bool:
+    return len(row["text"]) >= ARTICLE_CHARACTERS
 
 
 def language_accuracy(data: Path, scratch: Path) -> list[Figure]:
-    ntrex, udhr = (_rows(data / "langid" / name) for name in ("ntrex.jsonl", "udhr.jsonl"))
+    ntrex, udhr = (read_rows(data / "langid" / name) for name in ("ntrex.jsonl", "udhr.jsonl"))
     sentences = [row for row in ntrex if row["lang"] in ("ms", "id")]
     grouped = defaultdict(list)
     for row in sentences:
         grouped[row["lang"], row["doc"]].append(row["text"])
     documents = [{"lang": lang, "text": "\n".join(texts)} for (lang, _), texts in grouped.items()]
     trials = [
-        ("Malay or Indonesian, NTREX sentences", sentences, 90),
+        ("Malay or Indonesian, NTREX sentences", sentences, 91.8),
         ("Malay or Indonesian, NTREX documents", documents, 100),
         ("Jawi or Arabic, UDHR paragraphs", [row for row in udhr if row["lang"] in ("ms-Arab", "ar")], 95),
         (
@@ -97,11 +111,8 @@ def language_accuracy(data: Path, scratch: Path) -> list[Figure]:
 
 
 def _accuracy(what: str, rows: Sequence[dict], target: float | None, scratch: Path) -> Figure:
-    """Dropped documents carry their label too, so every row is judged."""
-    source = scratch / "unlabelled.jsonl"
-    source.write_text("".join(json.dumps({"id": str(n), "text": row["text"]}) + "\n" for n, row in enumerate(rows)))
-    result = clean(source, scratch / "labelled.jsonl", max_loss=1)
-    right = sum(row["lang"] == rows[int(row["id"])]["lang"] for row in _rows(result.out) + _rows(result.dropped_out))
+    results = cleaned_rows([row["text"] for row in rows], scratch)
+    right = sum(result["lang"] == row["lang"] for result, row in zip(results, rows, strict=True))
     peer = sum(
         pycld2.detect(row["text"], bestEffort=True)[2][0][1].removesuffix("-Hant") == row["lang"] for row in rows
     )

@@ -275,7 +275,7 @@ def _votes_needed(
 ) -> NDArray[np.float64]:
     _, site_of_page, counts = np.unique(sites, return_inverse=True, return_counts=True)
     pages = counts[site_of_page][owners]
-    shares = settings.min_share * np.array([1, 0.5, 1, 0])[kinds]
+    shares = settings.min_share * np.array([1, 0.5, 0.5, 0])[kinds]
     strict = np.maximum(_WITHOUT_URL[kinds, 0], _WITHOUT_URL[kinds, 1] * pages) * (sites & _HAS_URL == 0)[owners]
     return np.asarray(np.maximum(np.maximum(settings.min_pages, shares * pages), strict))
 

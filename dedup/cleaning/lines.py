@@ -114,7 +114,7 @@ def _shape(data: NDArray[np.uint8], line_start: int, start: int, end: int, kinds
     flags |= SENTENCE if _ends_sentence(data, start, end, kinds) else 0
     if opening == closing == _BAR:
         return flags | STRUCTURE
-    if closing == _SEMICOLON or (closing == _COLON and data[max(end - 2, start)] == _BRACKET):
+    if closing in (_SEMICOLON, _COLON) and data[max(end - 2, start)] == _BRACKET:
         return flags | CODE_LIKE
     is_label = start == line_start and (kinds[opening] & _UPPER or opening > 127) and closing != _COLON
     return flags | LABEL if is_label else flags
@@ -187,7 +187,7 @@ def _templates(
                     data[at] > 127 if kind & _DIGIT else kinds[data[at]] & _DIGIT and data[at - 1] > 127
                 ):
                     break  # a script without spaces meets a number
-                word = _mixed(word, data[at])
+                word = _mixed(word, data[at] | 32 * (data[at] < 128))  # in either case
                 at += 1
             if kind & _DIGIT:
                 numbers, days, years = numbers + 1, days + (at - start < 3), years + (at - start == 4)

@@ -7,7 +7,7 @@ from .samples import PROSE, chat, cleaned, texts
 ALL = ["email", "phone", "mykad"]
 PHONES = ["012-345 6789", "0123456789", "011-2345 6789", "+60 12-345 6789", "+60123456789", "03-8000 8000"]
 PHONES += ["(03) 8000 8000", "+603-8000 8000", "082-123456", "+44 20 7946 0958", "1-300-88-5465", "60123456789"]
-PHONES += ["082 – 58 1221", "(+603) 7960 8833", "+603 – 6192 9200", "019-6318-173"]
+PHONES += ["082 – 58 1221", "(+603) 7960 8833", "+603 – 6192 9200", "019-6318-173", "011-273 55039"]
 PRIVATE = [
     *((number, "[PHONE]") for number in PHONES),
     *((number, "[MYKAD]") for number in ("900101-14-5678", "900101145678", "011231 10 1234")),
@@ -26,6 +26,7 @@ def test_other_numbers_stay():
     numbers += "978-983-62-1234-5 991399-14-5678 0.0123456789 @ali 1998-2003 logo@2x.png ikon@3x.webp "
     numbers += "ISBN 0306406152, RM 60123456789 0930 – 1200 3.2058/2088 a3f0123456789bc1 DD0123456789 "
     numbers += "https://a.test/p/900101145678 git@github.com:a/b.git Ali@Abu.Beliau 601.234.567 hubungi 2019-2020"
+    numbers += " http://a.test/Kawasaki+Z+250-20158957.htm"
     assert texts([f"{PROSE['ms']} {numbers}"], redact=ALL) == [f"{PROSE['ms']} {numbers}"]
 
 
