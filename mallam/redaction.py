@@ -23,8 +23,8 @@ _GAP, _DASH = r"[ \xa0.‑–-]{0,3}", "[‑–-]"
 _START = r"(?=[0-9+(])(?<![0-9_]|[0-9][.,-]|(?:\bRM|\bRp|USD|[$£€]) ?|(?i:ISBN|ISSN)(?:-1[03])?\W{0,3})"
 _END = r"(?![0-9_]|[.,-][0-9]{1,6}\b)"
 # Digits without punctuation may touch a word, but are not part of a hash, a serial number or an address.
-_BARE_START = r"(?<![0-9][A-Za-z]+|\b(?!(?i:ic|kp|hp|wa|no|di))[A-Za-z]{1,2}|=|[A-Za-z]/|://\S*)"
-_BARE_END = r"(?![A-Za-z]+[0-9_])"
+_BARE_START = r"(?<![0-9][A-Za-z]{1,30}|\b(?!(?i:ic|kp|hp|wa|no|di))[A-Za-z]{1,2}|=|[A-Za-z]/|://\S{0,200})"
+_BARE_END = r"(?![A-Za-z]{1,30}[0-9_])"
 
 _BIRTH_DATE = r"[0-9]{2}(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
 _MYKAD = (
@@ -50,7 +50,7 @@ _PHONES = (
     # Toll-free.
     rf"1[ -]?[378]00[ -](?:[0-9]{{2}}[ -]?[0-9]{{4,5}}|[0-9]{{3}}[ -][0-9]{{3}}){_END}",
     # Any country's, after a plus or a word such as "Tel".
-    rf"(?<!://\S*)\(?\+[1-9](?:[ -]?\(?[0-9]\)?){{8,13}}{_END}",
+    rf"(?=\(?\+)(?<!://\S{{0,200}})\(?\+[1-9](?:[ -]?\(?[0-9]\)?){{8,13}}{_END}",
     rf"(?<=\b(?i:{_CUES})\b[ .:]{{0,4}})(?![0-9]{{1,4}}[.-][0-9]{{1,2}}[.-][0-9]{{2,4}}\b)"
     rf"(?![12][0-9]{{3}}\W+[12][0-9]{{3}}\b)\(?[0-9](?:\)?[ -]?[0-9]){{7,12}}{_END}",
 )
@@ -128,12 +128,12 @@ def _built_in(name: str) -> "regex.Pattern[str]":
 def _suspect_spans(text: str) -> list[tuple[int, int]]:
     """The whole words around each place that may hold a match. The patterns are too slow for all the text."""
     spans: list[tuple[int, int]] = []
+    done = 0
     for found in _SUSPECT.finditer(text):
-        start, end = (
-            text.rfind(" ", 0, max(found.start() - 20, 0)) + 1,
-            text.find(" ", found.end() + 40) + 1 or len(text),
-        )
-        spans.append((spans.pop()[0] if spans and start <= spans[-1][1] else start, end))
+        if found.end() + 40 > done and done < len(text):
+            start = text.rfind(" ", done, max(found.start() - 20, 0)) + 1
+            done = text.find(" ", found.end() + 40) + 1 or len(text)
+            spans.append((spans.pop()[0] if spans and not start else start, done))
     return spans
 
 

@@ -31,7 +31,10 @@ _MAX_SIGNAL, _MAX_WORDING, _TITLE_WORDS = 7, 12, 20
 _PRIOR_WORDS, _PRIOR_PENALTY, _HALVING_PENALTY = 10, 3, 10
 _CLEAR_JUNK, _STRICTEST = 16.5, 5.5
 _JUNK_SHARES, _DOUBTFUL_SHARES = (0.06, 0.11), (0.12, 0.22)
+_TOO_LONG_TO_BE_UNKNOWN = 50
 _MALAYIC = ("ms", "id")
+# A hash's top bits are its slot in a table, the next check it, and while learning the low ones number its text.
+_SLOT, _CHECK, _TEXT_BITS = np.uint64(48), np.uint64(24), np.uint64(0xFFFFC)
 
 Group = tuple[str, str]
 """A language and a source, or "" for the whole corpus."""
@@ -64,9 +67,9 @@ class Scorer:
     ) -> NDArray[np.float64]:
         """The quality of each text of a source, from 0 to 1. `wanted` is the source's keep-list."""
         rows = np.arange(len(labels))
-        return _quality(self._penalties(measures, rows, labels, source, source in self.strict, wanted))
+        return _quality(self.penalties(measures, rows, labels, source, source in self.strict, wanted))
 
-    def _penalties(
+    def penalties(
         self,
         measures: Measures,
         rows: NDArray[np.int64],
@@ -81,10 +84,9 @@ class Scorer:
             own = rows[labels[rows] == label]
             models = self._models(label, source)
             if not models:
-                # A stray is junk in a noisy crawl. Elsewhere it is taken for good text, of which little is known.
-                is_stray = (
-                    (measures.script[own] == main_script) & (label == UNKNOWN or is_noisy) & (label not in wanted)
-                )
+                # A stray is junk in a noisy crawl. Elsewhere it is taken for good text, if its language has a name.
+                may_be_junk = is_noisy | ((label == UNKNOWN) & (measures.words[own] >= _TOO_LONG_TO_BE_UNKNOWN))
+                is_stray = (measures.script[own] == main_script) & may_be_junk & (label not in wanted)
                 penalties[own] = _penalty(measures, own, None, False)
                 own, label, models = own[is_stray], main, self._models(main, source)
             for number, model in enumerate(models):
@@ -122,7 +124,7 @@ def learn_scorer(
     for source, rows in by_source.items():
         if len(rows := rows[is_long[rows]]) >= _MIN_DOCUMENTS:
             _set_limit(
-                scorer, source, *(scorer._penalties(measures, rows, labels, source, each) for each in (False, True))
+                scorer, source, *(scorer.penalties(measures, rows, labels, source, each) for each in (False, True))
             )
     return scorer
 
@@ -215,9 +217,6 @@ def _signals(measures: Measures, rows: NDArray[np.int64], model: Model | None) -
     )  # which may recur
     counts[:, _SYMBOLS], counts[:, _STOPS] = measures.symbols[rows], measures.stops[rows]
     return counts.clip(0) / words.clip(1)[:, None]
-
-
-_SLOT, _CHECK, _TEXT_BITS = np.uint64(48), np.uint64(24), np.uint64(0xFFFFC)
 
 
 @njit(nogil=True, cache=True, **UNCOUNTED)

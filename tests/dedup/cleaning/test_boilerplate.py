@@ -1,6 +1,8 @@
 import random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mallam.config.data import CleanConfig
 from mallam.dedup.cleaning import boilerplate, cleaner
@@ -149,3 +151,31 @@ def test_the_commonest_removed_lines_are_counted_without_personal_data():
     pages = pages_with(lambda n: f"Pelawat: {n}\n", lambda n: "\nHubungi ali@contoh.test" * (n < 9))[1]
     removed = cleaned(site("berita.test", pages)).tally.removed
     assert list(removed.values()) == [["Pelawat: 0", 12], ["Hubungi [EMAIL]", 9]]
+
+
+ODD = [
+    "\n",
+    "\r\n",
+    " ",
+    "\xa0",
+    "Iklan",
+    "Hits: 12",
+    "```",
+    "|",
+    ". ",
+    "Related Posts",
+    "中",
+    "é",
+    "a@b.my",
+    article(0),
+]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.sampled_from(ODD), max_size=12).map("".join), min_size=1, max_size=12))
+def test_any_pages_lose_only_whole_characters_and_are_all_accounted_for(bodies):
+    result = cleaned(site("a.test", bodies), boilerplate={"min_pages": 2}, redact=[], skip=["line_breaks"])
+    assert len(result.kept) + len(result.dropped) == len(bodies)
+    for row in result.kept.to_pylist():
+        original = iter(bodies[int(row["id"])])
+        assert all(character in original for character in row["text"])

@@ -125,9 +125,9 @@ def test_the_output_does_not_depend_on_workers_or_cuts(tmp_path, monkeypatch):
     assert cut.rules == whole.rules
 
 
-def test_real_articles_are_kept_in_every_script(shared_data, tmp_path):
+def test_real_articles_are_kept_in_every_file(shared_data, tmp_path):
     figures = kept_articles(shared_data, tmp_path)
-    assert len(figures) == 5
+    assert figures[-1].at_least == 97
     assert [figure for figure in figures if not figure.met] == []
 
 
