@@ -52,6 +52,7 @@ class Sink:
         self.leased = folder
         """The folder whose lease keeps other writers out."""
         self.store: Store = _as_it_is
+        """Called in the worker with each result of `Runner.write`, to turn it into a part's files."""
 
     def open(self, source: str, fingerprint: Fingerprint, lease: Lease) -> SourceOutput | None:
         """Returns None if the source's committed output is up to date."""

@@ -83,7 +83,7 @@ def pack(
         from mallam import pipeline
 
         overrides = [*(set_ or ()), *options.as_overrides("pack", settings, alone, workers)]
-        pipeline.run_stage("pack", options.run_config(config, overrides))
+        pipeline.run_stage("pack", options.run_config(config, overrides))  # calls `run` in packing.py
 
 
 def push(

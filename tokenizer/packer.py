@@ -79,6 +79,8 @@ def _with_repeats(table: pa.Table, repeat_quality: Mapping[float, int]) -> pa.Ta
 
 
 class ShardSink(Sink):
+    """Takes what a `Packer` returns. The runner calls `store` with it in the same worker, which writes the shards."""
+
     def __init__(self, folder: Path, settings: PackConfig, vocabulary: Vocabulary) -> None:
         super().__init__(folder, SHARDS)
         self._context, self._vocabulary = settings.context, vocabulary

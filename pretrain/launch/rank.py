@@ -153,7 +153,7 @@ class RankProcess:
         variables = {**os.environ, **environment, "RANK": str(rank), NODE_PID: str(os.getpid())}
         try:
             self._connection = Client(server, "AF_UNIX")
-            self._connection.send_bytes(pickle.dumps((variables, job)))
+            self._connection.send_bytes(pickle.dumps((variables, job)))  # the forked child gives it to `main`
         except OSError as error:
             self._ended(Outcome("crashed", f"The rank could not be started: {error}", rank))
 
