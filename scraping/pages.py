@@ -26,7 +26,9 @@ PAGE_TYPES = {".html": "text/html", ".htm": "text/html", ".xhtml": "text/html", 
 _MARKUP = re.compile(rb"<(!doctype html|html|head|body|div|p|article|meta|title|h1|ul|table)[\s>]", re.I)
 _VAGUE_TYPES = ("", "application/octet-stream", "binary/octet-stream", "application/download")
 _HEADER_CHARSET = re.compile(r"charset\s*=\s*[\"']?([\w.:-]+)", re.I)
-_PAGE_CHARSET = re.compile(rb"<(?:meta[^>]{0,200}?charset|\?xml[^>]{0,50}?encoding)\s*=\s*[\"']?([\w.:-]+)", re.I)
+_PAGE_CHARSET = re.compile(
+    rb"<!--.{0,2000}?-->|<(?:meta[^>]{0,200}?charset|\?xml[^>]{0,50}?encoding)\s*=\s*[\"']?([\w.:-]+)", re.I | re.S
+)
 _NON_ASCII_PASSAGE = re.compile(rb"[^<>\n\x80-\xff]{0,60}[\x80-\xff][^<>\n]{0,2000}")
 # What a wrong charset leaves: undecodable bytes, control codes, a run of accents, or a symbol inside a word.
 _GARBLE = re.compile(r"[\ufffd\x00-\x08\x80-\x9f]|([¡-ÿ])(?!\1\1)[¡-ÿ]{4,}|[¡-¬¯±³¶¸¹¼-¿](?<=[a-z].)(?=[a-z])")
@@ -104,7 +106,8 @@ def decode(body: bytes, content_type: str = "") -> str:
 
 def _declared(body: bytes, content_type: str) -> list[str]:
     """Return the codecs that the header and the page name. Many servers add Latin-1 to everything, so it comes last."""
-    labels = [*_HEADER_CHARSET.findall(content_type), *(label.decode() for label in _PAGE_CHARSET.findall(body)[:1])]
+    in_page = next((found[1].decode() for found in _PAGE_CHARSET.finditer(body) if found[1]), "")  # not in a comment
+    labels = [*_HEADER_CHARSET.findall(content_type), in_page]
     names = [found.codec_info.name for label in labels if (found := webencodings.lookup(label))]
     usable = [name for name in names if name not in ("replacement", "x-user-defined")]
     # A label cannot be right if the page has none of the bytes that its charset always uses.

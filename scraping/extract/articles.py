@@ -19,7 +19,7 @@ from lxml import etree
 from lxml.html import HtmlElement
 
 from ..pages import Skip
-from .markup import Block, blocks_of, fragment_text, join_blocks, title_of
+from .markup import HEADINGS, Block, blocks_of, fragment_text, join_blocks, title_of
 
 
 class _Mark(IntEnum):
@@ -43,18 +43,21 @@ _CLUTTER_WORDS = re.compile(
 )
 _CLUTTER_TAGS = frozenset(["nav", "aside", "footer", "form", "dialog", "menu", "label"])
 _CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementary", "dialog", "search"])
-_HEADINGS = frozenset(["h1", "h2", "h3", "h4", "h5", "h6"])
 _ITEMS = frozenset(["li", "tr", "dt", "dd", "pre"])
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 # A class that states a fact about the post, such as WordPress's tag-social, does not say what the element is.
 _STATE_CLASS = re.compile(r"(?<!\S)(?:tag|category|has|no|with|is|format|type)[-_]\S*|[-_]+(?:has|with|no)[-_]\S*")
 _WIDE_CHARACTER = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
-_SENTENCE_END = re.compile(r"(?<!\.)[.。।۔።။][\"'”’»“)」]*$")
+_FULL_STOP = re.compile(r"(?<!\.)[.。।۔።။។։།][\"'”’»“)」]*$")
+# Headlines end so too, and Thai and Lao have no full stop.
+_OTHER_END = re.compile(r"[?!？！؟\u0e00-\u0eff][\"'”’»“)」]*$")
 _AD_LABEL = re.compile(
     r"\W*(?:advert(?:isement)?|sponsored|iklan|anzeige|publicidade?|publicité|реклама|广告)\W*", re.I
 )
 
 FEWEST_TEMPLATE_PAGES = 4
+_MOST_FOLDS = 200
+_FEWEST_ITEMS = 4
 _DEEPEST_MARK = 50  # ancestors of a block that are looked at, which bounds the time for a page of unclosed tags
 
 # Sizes are in characters.
@@ -102,6 +105,7 @@ class _Node:
 
 def article_text(tree: HtmlElement, template: Collection[str] = ()) -> str:
     """Return the page's main text. `template` holds the text of the blocks that its site repeats on most pages."""
+    _unfold(tree)
     blocks, title = blocks_of(tree), title_of(tree)
     page = _Outline(blocks, title, template)
     text = page.main_text()
@@ -117,6 +121,15 @@ def article_text(tree: HtmlElement, template: Collection[str] = ()) -> str:
     return text if _size(text) >= _SHORT_ARTICLE else page.short_text()
 
 
+def _unfold(tree: HtmlElement) -> None:
+    """Show the paragraphs that a click on "Read more" or on a question would, unless they copy other text."""
+    for element in tree.xpath("//*[contains(@style, 'none')][p]")[:_MOST_FOLDS]:
+        before, first = element.getprevious(), element.find("p").text_content().strip()
+        follows_text = before is not None and (before.tag == "p" or before.tag in HEADINGS)
+        if follows_text and _size(first) >= _SENTENCE and element.getparent().text_content().count(first) == 1:
+            del element.attrib["style"]
+
+
 def site_template(trees: Iterable[HtmlElement]) -> frozenset[str]:
     """Return the text of the blocks that a site repeats on many of these pages.
 
@@ -126,7 +139,7 @@ def site_template(trees: Iterable[HtmlElement]) -> frozenset[str]:
     for tree in trees:
         blocks = blocks_of(tree)
         name = (title_of(tree), *(block.text for block in blocks if block.tag == "h1"))
-        pages[name] = {block.text for block in blocks if block.tag not in _HEADINGS}
+        pages[name] = {block.text for block in blocks if block.tag not in HEADINGS}
     counts = Counter(text for texts in pages.values() for text in texts)
     return frozenset(text for text, count in counts.items() if count >= max(FEWEST_TEMPLATE_PAGES, 0.4 * len(pages)))
 
@@ -146,25 +159,47 @@ def _mark_by_names(names: str) -> _Mark:
 
 def _mark(element: HtmlElement) -> _Mark:
     tag = element.tag
-    if tag in ("html", "body", "main") or element.get("itemprop") == "articleBody":
+    if tag in ("html", "body", "main", "code") or element.get("itemprop") == "articleBody":
         return _Mark.NONE
     if tag == "figcaption":
         return _Mark.FOREIGN
-    anchor = "" if tag in _HEADINGS else element.get("id", "")  # a heading's id is made from its words
+    anchor = element.get("id", "")
+    if anchor and _mark_by_names(anchor) and _is_named_after_its_words(element):
+        anchor = ""
     if named := _mark_by_names(f"{element.get('class', '')} {anchor}"):
         return named
     is_clutter = tag in _CLUTTER_TAGS or element.get("role") in _CLUTTER_ROLES or element.get("hidden") is not None
     return _Mark.CLUTTER if is_clutter else _Mark.NONE
 
 
+def _is_named_after_its_words(element: HtmlElement) -> bool:
+    """Tell a heading, or one of a document's sections, whose id is its title: "related-work" is then no clutter."""
+    if not HEADINGS.isdisjoint(each.tag for each in islice(chain([element], element.iterancestors()), 2)):
+        return True
+    kin = (element.getparent(), element.getprevious(), element.getnext())
+    others = (other for other in kin if other is not None and not _mark_by_names(other.get("id", "")))
+    return _has_title_as_id(element) and any(map(_has_title_as_id, others))
+
+
+def _has_title_as_id(element: HtmlElement) -> bool:
+    heading = next(element.iterchildren(*HEADINGS), None)
+    if heading is None:
+        return False
+    title, anchor = (re.sub(r"[\W\d_]", "", text).lower() for text in (heading.text_content(), element.get("id", "")))
+    return bool(title) and title == anchor
+
+
 def _ends_sentence(block: Block) -> bool:
-    return bool(_SENTENCE_END.search(block.text[-5:]))
+    end = block.text[-5:]
+    return bool(_FULL_STOP.search(end) or (_OTHER_END.search(end) and _size(block.text) - block.linked >= _SENTENCE))
 
 
 def _is_link(block: Block) -> bool:
     """Tell a block that is little more than a link, such as a menu item or "Baca juga: ...", from a sentence."""
     if block.linked <= 0.7 * len(block.text) or block.text.startswith(("http", "www.")):
         return False
+    if len(block.element) and (block.element[-1].tail or "").strip() in ("?", "!", "？", "！", "؟"):
+        return False  # a linked headline has its question mark inside the link
     # A link around a whole paragraph element is a card that leads to another page.
     return not _ends_sentence(block) or next(_holder(block).iterancestors("a"), None) is not None
 
@@ -218,7 +253,7 @@ class _Outline:
         if _is_link(block) or block.text in self._template:
             node.links += size
             return 0.0
-        own = 0.0 if block.tag in _HEADINGS else size * (1 - block.linked / len(block.text) / 2)
+        own = 0.0 if block.tag in HEADINGS else size * (1 - block.linked / len(block.text) / 2)
         prose = own if own >= _SENTENCE else own * own / _SENTENCE / 2
         node.prose += prose
         node.near_prose += prose
@@ -229,6 +264,8 @@ class _Outline:
         blocks = self._blocks[node.first : min(node.last + 1, node.first + 50)]
         all_prose = self._prose_before[node.last + 1] - self._prose_before[node.first]
         is_wrapper = node.mark == _Mark.CLUTTER and all_prose > 0.8 * self._prose_before[-1]
+        if is_wrapper and node.element.tag == "form" and len(blocks) > 10:  # ASP.NET puts the whole page in one
+            return _Mark.NONE
         if is_wrapper or node.first <= self._headline <= node.last:
             return _Mark.NONE if all_prose > _SHORT_ARTICLE else node.mark
         if node.mark == _Mark.CLUTTER and node.prose and node.element.tag not in _CLUTTER_TAGS:
@@ -287,7 +324,8 @@ class _Outline:
             added, links = node.prose - best.prose, node.links - best.links
             is_much = added - 2 * links > _WORTH_WIDENING * best.prose or (best.first == best.last and added > links)
             others = chain(range(node.first, best.first), range(best.last + 1, node.last + 1))
-            if is_much or (added and height <= 4 and any(self._continues(i, style, best, node) for i in others)):
+            goes_on = added and height <= 4 and any(self._continues(i, style, best, node) for i in others)
+            if is_much or goes_on or (height <= 2 and self._has_items_after(best, node)):
                 best = node
             if node.element.tag == "article" and node.first <= self._headline <= node.last:
                 break
@@ -301,6 +339,12 @@ class _Outline:
         is_beside = block.tag == "p" and _holder(block).getparent() is part.element.getparent()
         return is_beside or (style is not None and _style(block) == style)
 
+    def _has_items_after(self, part: _Node, whole: _Node) -> bool:
+        """Tell whether mostly lists or tables without links follow a part of the article, as in a recipe."""
+        after = [block for block in self._blocks[part.last + 1 : whole.last + 1] if block.tag not in HEADINGS]
+        items = sum(block.tag in _ITEMS and not block.linked and not self._is_clutter(block, whole) for block in after)
+        return whole.element.tag not in ("body", "html") and items >= max(_FEWEST_ITEMS, len(after) / 2)
+
     def _lead(self, article: _Node) -> list[Block]:
         """Return the few paragraphs between the headline and the article's body."""
         between = range(self._headline + 1, article.first) if self._headline >= 0 else ()
@@ -313,7 +357,7 @@ class _Outline:
         return [block for text, block in lead.items() if text not in body] if len(lead) <= 3 else []
 
     def _is_clutter(self, block: Block, article: _Node) -> bool:
-        if (_is_link(block) and block.tag != "tr") or _AD_LABEL.fullmatch(block.text):
+        if (_is_link(block) and block.tag not in ("tr", "dt")) or _AD_LABEL.fullmatch(block.text):
             return True
         if self._headline >= 0 and block is self._blocks[self._headline]:  # it is kept as the title
             return True
@@ -330,8 +374,10 @@ class _Outline:
 
     def _is_trailer(self, block: Block) -> bool:
         """Tell what cannot end an article: a heading over nothing, a line of the template, or a label and its link."""
-        if block.tag in _HEADINGS or (block.text in self._template and block.tag not in _ITEMS):
+        if block.text in self._template and block.tag not in _ITEMS:
             return True
+        if block.tag in HEADINGS:  # some writers use one for large type
+            return not (_ends_sentence(block) and _size(block.text) >= _SENTENCE)
         is_label = block.linked > 0.3 * len(block.text) and block.tag not in _ITEMS and _size(block.text) < _SENTENCE
         return is_label and not _ends_sentence(block)
 
@@ -361,7 +407,7 @@ def _continues_text(node: _Node, blocks: list[Block]) -> bool:
 def _is_picture(node: _Node, blocks: list[Block]) -> bool:
     """Tell whether an element holds only a picture and its caption."""
     element, first = node.element, blocks[0]
-    if element.tag not in ("figure", "div", "center") or first.tag in _ITEMS or first.tag in _HEADINGS:
+    if element.tag not in ("figure", "div", "center") or first.tag in _ITEMS or first.tag in HEADINGS:
         return False
     if element.tag != "figure" and (len(blocks) > 2 or first.tag == "p" or node.prose > _SHORT_ARTICLE):
         return False
@@ -374,7 +420,7 @@ def _headline(blocks: list[Block], title: str) -> int:
     words = set(re.findall(r"\w+", title.lower()))
     best, best_score = -1, 0.0
     for index, block in enumerate(blocks):
-        if block.tag in _HEADINGS and (own := re.findall(r"\w+", block.text.lower())):
+        if block.tag in HEADINGS and (own := re.findall(r"\w+", block.text.lower())):
             shared = sum(len(word) for word in set(own) & words)
             score = shared * (1.5 if block.tag == "h1" else 1) * (shared > 0.6 * sum(map(len, set(own))))
             if score > best_score and shared > 0.4 * sum(map(len, words)):

@@ -4,6 +4,7 @@ All text comes through here: articles, posts and selected elements. Extractors c
 markup can neither lose nor reorder the words of a sentence.
 """
 
+import copy
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -22,14 +23,17 @@ _INVISIBLE = frozenset(
     ["script", "style", "noscript", "template", "svg", "iframe", "object", "select", "textarea", "datalist", "title",
      "video", "audio", "canvas", "rt", "rp", "rtc"]
 )  # fmt: skip
+HEADINGS = frozenset(["h1", "h2", "h3", "h4", "h5", "h6"])
 _PARAGRAPHS = frozenset(
     ["p", "div", "section", "article", "main", "header", "footer", "aside", "nav", "blockquote", "pre", "table", "td",
      "th", "ul", "ol", "dl", "figure", "figcaption", "form", "fieldset", "details", "summary", "hr", "center",
-     "address", "legend", "dialog", "menu", "h1", "h2", "h3", "h4", "h5", "h6"]
+     "address", "legend", "dialog", "menu", "hgroup", *HEADINGS]
 )  # fmt: skip
 _BREAKS = dict.fromkeys(_PARAGRAPHS, 2) | dict.fromkeys(["li", "tr", "dt", "dd", "caption"], 1)
 _REWRITTEN = frozenset(["sup", "sub", "math", "img", "script"])
 _HIDDEN_STYLE = re.compile(r"display\s*:\s*none", re.I)
+_BLOCK_STYLE = re.compile(r"display\s*:\s*(?:block|list-item)", re.I)
+_RAISED_STYLE = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
 _PREFORMATTED_STYLE = re.compile(r"white-space\s*:\s*pre(?!-line)", re.I)
 # Text for screen readers alone, and the drawn copy of a formula whose source is on the page too.
 _HIDDEN_CLASS = re.compile(r"(?<!\S)(?:sr-only|screen-reader-text|visually-?hidden|katex-html|MathJax_Preview)(?!\S)")
@@ -40,6 +44,7 @@ _CONTROL_BYTES = bytes([*range(9), 11, *range(14, 32)])
 _FORM_FEED_TO_SPACE = bytes.maketrans(b"\f", b" ")
 _CLOSING = re.compile(rb"</(?:body|html|BODY|HTML)\s*>")
 _DIGITS = "0123456789+-−=()"
+_MINUS_SIGNS = str.maketrans("‐‑‒–", "−−−−")
 _SCRIPT_DIGITS = {"sup": str.maketrans(_DIGITS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾"), "sub": str.maketrans(_DIGITS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎")}
 _MATHML = {
     "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{}", "mover": "{}^{}", "munder": "{}_{}",
@@ -143,6 +148,8 @@ class _Layout:
         self._holder_depth = self._lowest_depth = 0
         self._linked = self._breaks = 0
         self._space = ""
+        self._own_lines: set[HtmlElement] = set()
+        """The inline elements that their style puts on a line of their own."""
 
     def read(self, root: HtmlElement) -> list[Block]:
         self._open.append((root, "div", False, ""))
@@ -166,12 +173,20 @@ class _Layout:
             spacing = "pre"
         elif tag == "code":
             spacing = spacing or "code"
-        self._open.append((element, block_tag, in_link or (tag == "a" and "href" in element.attrib), spacing))
+        if tag == "a" and (target := element.get("href")) is not None:
+            in_link = in_link or not (block_tag in HEADINGS and target.startswith("#"))  # a section's own anchor
+        self._open.append((element, block_tag, in_link, spacing))
         if not is_root and self._is_hidden(element, tag, style):
             return False
+        if style and tag in ("span", "font"):
+            if raised := _RAISED_STYLE.search(style):  # word processors write <sup> and <sub> so
+                tag = raised[1].lower()
+            elif _BLOCK_STYLE.search(style) and "float" not in style:  # a floating one is a drop cap
+                self._own_lines.add(element)
+                self._space = "\n"
         if tag == "br":
             self._line_break()
-        elif tag in _REWRITTEN and (text := _rewritten(element, self._last_character())) is not None:
+        elif tag in _REWRITTEN and (text := _rewritten(element, tag, self._text_before())) is not None:
             if not (text.startswith("$") and self._pieces[-1:] == [text]):  # a formula, and its fallback image
                 self._write(text)
             return False
@@ -185,17 +200,21 @@ class _Layout:
     def _is_hidden(self, element: HtmlElement, tag: str, style: str | None) -> bool:
         if element in self._without or (tag in _INVISIBLE and tag != "script"):
             return True
-        if tag == "button":  # unless a sentence names it
-            return not ((self._pieces or self._open[-1][1] == "p") and (element.tail or "").strip())
+        if tag == "button":  # unless a sentence names it, or it is the heading of a section that unfolds
+            block_tag = self._open[-1][1]
+            is_named = (self._pieces or block_tag == "p") and (element.tail or "").strip()
+            return not (is_named or (block_tag in HEADINGS and not self._pieces))
         names = element.get("class", "")
         if style and _HIDDEN_STYLE.search(style):
             return tag not in ("html", "body") and "spoiler" not in names
-        return tag == "span" and bool(_HIDDEN_CLASS.search(names))
+        return tag == "span" and (bool(_HIDDEN_CLASS.search(names)) or element.get("hidden") is not None)
 
     def _close(self, element: HtmlElement, has_tail: bool) -> None:
         tag = element.tag
         if tag in _BREAKS:
             self._end_block(_BREAKS[tag])
+        elif element in self._own_lines:
+            self._space = "\n"
         self._open.pop()
         self._lowest_depth = min(self._lowest_depth, len(self._open))
         if has_tail and (tail := element.tail):
@@ -203,8 +222,9 @@ class _Layout:
         elif tag == "del" and getattr(element.getnext(), "tag", "") == "ins":  # 50 corrected to 40 is not 5040
             self._write(" ")
 
-    def _last_character(self) -> str:
-        return self._space or (self._pieces[-1][-1] if self._pieces else " ")
+    def _text_before(self) -> str:
+        """Return the last two characters written."""
+        return f"  {''.join(piece[-2:] for piece in self._pieces[-2:])}{self._space}"[-2:]
 
     def _line_break(self) -> None:
         if self._open[-1][3] == "pre":
@@ -302,29 +322,35 @@ def _has_text_outside_cells(element: HtmlElement) -> bool:
     return any(_has_text_outside_cells(child) for child in element if child.tag not in cells)
 
 
-def _rewritten(element: HtmlElement, before: str) -> str | None:
+def _rewritten(element: HtmlElement, tag: str, before: str) -> str | None:
     """Return the text for an element whose meaning is not in its characters alone, or None to read it as usual."""
-    if element.tag == "script":
+    if tag == "script":
         return _tex(element.text or "") if element.get("type", "").startswith("math/tex") else ""
-    if element.tag == "img":
+    if tag == "img":
         return _image_text(element)
-    if element.tag == "math":
+    if tag == "math":
         source = element.get("alttext") or element.xpath("string(.//annotation[contains(@encoding, 'tex')])")
         return _tex(source) if source.strip() else _mathml(element)
-    text: str = element.text_content()
+    return _raised_or_lowered(element, tag, before)
+
+
+def _raised_or_lowered(element: HtmlElement, tag: str, before: str) -> str | None:
+    text: str = element.text_content().translate(_MINUS_SIGNS)
+    if len(text.strip()) > _MAX_EXPONENT:
+        return None
+    if 0 < len(element.xpath(".//sup | .//sub")) < 5:  # 2 to the 2³ is not 2²³
+        inner = copy.copy(element)
+        inner.tag, inner.attrib["style"] = "span", ""
+        text = text.replace(text.strip(), render(inner))
     word = text.strip()
     if re.fullmatch(r"[-−+(]*[0-9][-−+=()0-9]*|[-−+]", word):
-        return text.translate(_SCRIPT_DIGITS[element.tag])
-    # 1st, 2e and Mme are words, and [3] is a note; 2^n and V_max are not.
-    is_ordinal = element.tag == "sup" and word.isalpha() and (len(word) > 1 or (before.isdigit() and word in "eoaºª"))
-    if (
-        is_ordinal
-        or len(word) > _MAX_EXPONENT
-        or not (before.isalnum() or before == ")")
-        or not re.match(r"[-−+]?\w", text)
-    ):
+        return text.translate(_SCRIPT_DIGITS[tag])
+    # 1st, 2e and Mme are words, and [3] is a note; 2^n, e^kt and V_max are not.
+    is_variable = before[1].islower() and not before[0].isalpha()
+    is_ending = word.isalpha() and not is_variable and (len(word) > 1 or (before[1].isdigit() and word in "eoaºª"))
+    if (tag == "sup" and is_ending) or not re.match(r"[\w)][-−+±√(]*\w", before[1] + text):
         return None
-    return ("^" if element.tag == "sup" else "_") + text.replace(word, _grouped(word))
+    return ("^" if tag == "sup" else "_") + text.replace(word, _grouped(word))
 
 
 def _grouped(term: str) -> str:
@@ -341,7 +367,7 @@ def _image_text(image: HtmlElement) -> str:
     alt: str = image.get("alt", "").strip()
     if not alt or len(alt) > 1000:
         return ""
-    if len(alt) <= 12 and not re.search(r"[\w!-~]", alt):
+    if len(alt) <= 12 and not re.search(r"[^\Wﷺﷻ]|[!-~]", alt):
         return alt
     is_tex = re.search(r"\\[a-zA-Z]{2}|\w\^[\w{]|^\S{1,12} ?= ?[^=]{1,30}$", alt) and not re.search(r"https?:|:\\", alt)
     named = _FORMULA_IMAGE.search(image.get("class", "")) or re.search(r"latex|/math/render", image.get("src", ""))
@@ -351,7 +377,7 @@ def _image_text(image: HtmlElement) -> str:
 def _mathml(element: HtmlElement, depth: int = 0) -> str:
     if element.tag in ("annotation", "annotation-xml") or depth > 100:
         return ""
-    terms = [_mathml(child, depth + 1) for child in element]
+    terms = [_mathml(child, depth + 1) + (child.tail or "").strip() for child in element]
     if (form := _MATHML.get(element.tag)) and form.count("{}") == len(terms):
         return form.format(*map(_grouped, terms))
     separator = {"mtable": "; ", "mtr": ", ", "mfenced": ", "}.get(element.tag, "")

@@ -14,7 +14,7 @@ import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, groupby, pairwise
 from statistics import median
@@ -33,7 +33,7 @@ _LINE_END_HYPHEN = 2  # PDFium's code for one
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _SHAPED = re.compile("[\u0590-\u109f\u1780-\u17ff]")
 _UNREADABLE = re.compile("[\x00-\x1f\ue000-\uf8ff\ufffd]")
-_SUPERSCRIPTS = dict(zip("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹", strict=True))
+_SUPERSCRIPTS = str.maketrans("0123456789+-−–", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻")
 # Over the direction of each glyph: a run of Latin words, or a number.
 _LEFT_TO_RIGHT_RUN = re.compile(r"[LN]*L(?:[^R]*L)?[LN]*|N+(?:\.N+)*")
 # Widths are in ems.
@@ -160,19 +160,14 @@ def _widen_clusters(page: Any, handle: Any, lines: list[Line]) -> None:
 
 
 def _line_text(line: Line, page_is_rtl: bool) -> str:
-    if any(_RIGHT_TO_LEFT.match(glyph.text) for glyph in line.glyphs):
-        return " ".join(_bidi_text(line, page_is_rtl).split())
     baseline = median(glyph.baseline for glyph in line.glyphs)
-    pieces = (
-        " " * glyph.after_space
-        + (
-            _SUPERSCRIPTS.get(glyph.text, glyph.text)
-            if 0.25 < (glyph.baseline - baseline) / line.em < 0.6
-            else glyph.text
-        )
-        for glyph in line.glyphs
-    )
-    return " ".join("".join(pieces).split())
+    glyphs = [
+        replace(g, text=g.text.translate(_SUPERSCRIPTS)) if 0.25 < (g.baseline - baseline) / line.em < 0.6 else g
+        for g in line.glyphs
+    ]
+    if any(_RIGHT_TO_LEFT.match(glyph.text) for glyph in glyphs):
+        return " ".join(_bidi_text(Line(glyphs, line.em), page_is_rtl).split())
+    return " ".join("".join(" " * glyph.after_space + glyph.text for glyph in glyphs).split())
 
 
 @cache
@@ -194,7 +189,7 @@ def _logical_order(ligature: str) -> str:
 def _direction(text: str) -> str:
     """Return R, L, N for a digit, a full stop for what can stand inside a number, or else a space."""
     kinds = {"R": "R", "AL": "R", "L": "L", "EN": "N", "AN": "N", "CS": "."}
-    return kinds.get(unicodedata.bidirectional(text[0]), " ")
+    return "N" if text in "⁺⁻" else kinds.get(unicodedata.bidirectional(text[0]), " ")
 
 
 def _visual_order(line: Line) -> list[str]:
@@ -291,17 +286,34 @@ def _columns(lines: list[Line], middle: float) -> list[list[Line]]:
 
 
 def _without_running_heads(pages: list[list[Line]]) -> list[list[Line]]:
-    """Remove page numbers, and the lines that recur at the edge of many pages."""
+    """Remove the lines at a page's edge that many pages repeat, or whose number counts the pages.
 
-    def shape(line: Line) -> str:
-        return re.sub(r"\d+", "0", "".join(glyph.text for glyph in line.glyphs).replace(" ", ""))
+    Lines that are only alike, such as the rows of a table or "Article 7" and "Article 12", stay.
+    """
+    edges = {
+        (number, row): _line_text(line, page_is_rtl=False)
+        for number, page in enumerate(pages)
+        for row, line in enumerate(page)
+        if row < _EDGE or row >= len(page) - _EDGE
+    }
+    lines = {(number, text) for (number, _), text in edges.items()}
+    repeats = Counter(text for _, text in lines)
+    counting = Counter(form for number, text in lines for form in _page_counts(text, number))
 
-    seen = Counter(form for page in pages for form in set(map(shape, page[:_EDGE] + page[-_EDGE:])))
-    running = {form for form, count in seen.items() if count >= max(3, len(pages) * 0.4)} | {"0"}
-    return [
-        [line for row, line in enumerate(page) if _EDGE <= row < len(page) - _EDGE or shape(line) not in running]
-        for page in pages
-    ]
+    def is_running(number: int, row: int) -> bool:
+        if (text := edges.get((number, row))) is None:
+            return False
+        is_page_number = row in (0, len(pages[number]) - 1) and text.isdecimal() and len(text) < 4
+        counts_pages = any(counting[form] >= 3 for form in _page_counts(text, number))
+        return is_page_number or counts_pages or repeats[text] >= max(3, len(pages) * 0.4)
+
+    return [[line for row, line in enumerate(page) if not is_running(number, row)] for number, page in enumerate(pages)]
+
+
+def _page_counts(text: str, page: int) -> Iterator[tuple[str, int, str]]:
+    """Yield, for each number in a line, what is the same on the next page if that number is the page's."""
+    for found in re.finditer(r"\d{1,6}", text):
+        yield text[: found.start()], int(found[0]) - page, text[found.end() :]
 
 
 def read(data: bytes) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import re
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +27,8 @@ from . import Batch
 MAX_RECORD_BYTES = 50_000_000
 _BATCH_BYTES = 32 << 20
 _BATCH_PAGES = 5000
+_FIRST_CHUNK = re.compile(rb"[0-9a-fA-F]+ *(?:;[^\r\n]*)?\r\n")
+_LAST_CHUNK = re.compile(rb"(?:\A|\n)0+ *(?:;[^\r\n]*)?\r\n")
 _ARROW_CODECS = {"br": "brotli", "zstd": "zstd"}
 
 
@@ -92,29 +96,43 @@ def _page(record: Any, sites: SiteOptOuts) -> tuple[Page, Skip | None]:
     status = http.get_statuscode() if http else "200"
     if not status.startswith("2"):
         return empty, Skip(f"http_{status}" if status.isdigit() else "bad_reply", http.statusline)
-    body = _body(record)
+    body, is_whole = _body(record)
     if len(body) > MAX_RECORD_BYTES:
         return empty, Skip("too_large", f"more than {MAX_RECORD_BYTES:,} bytes")
     if sites.is_policy(url):
         sites.read(url, body)
         return empty, Skip("not_a_page", "it is the site's rules for crawlers")
-    if status == "206" or record.rec_headers.get("WARC-Truncated"):
+    if status == "206" or not is_whole or record.rec_headers.get("WARC-Truncated"):
         return empty, Skip("truncated", "the crawler stored only a part of it")
     headers = http or record.rec_headers
     return Page(url, body, headers.get("Content-Type", ""), url, opt_out=page_opt_out(headers.headers)), None
 
 
-def _body(record: Any) -> bytes:
-    """Undo the transfer and content encodings. Some crawlers store the body decoded but keep these headers."""
+def _body(record: Any) -> tuple[bytes, bool]:
+    """Return the body without its transfer and content encodings, and whether it reaches its end.
+
+    Some crawlers store the body decoded but keep these headers. Few mark a body that a lost connection cut.
+    """
     http = record.http_headers or {}
     names = f"{http.get('Content-Encoding', '')},{http.get('Transfer-Encoding', '')}".lower().replace("x-", "")
     codings = [name.strip() for name in names.split(",")]
-    stream = ChunkedDataReader(record.raw_stream) if "chunked" in codings else record.raw_stream
-    body: bytes = stream.read(MAX_RECORD_BYTES + 1)
+    body: bytes = record.raw_stream.read(MAX_RECORD_BYTES + 1)
+    if len(body) > MAX_RECORD_BYTES:
+        return body, False
+    length = http.get("Content-Length", "").strip()
+    is_whole = any(codings) or not length.isdecimal() or len(body) >= int(length[:20])
+    if "chunked" in codings and _FIRST_CHUNK.match(body):
+        is_whole = bool(_LAST_CHUNK.search(body[-4096:]))
+        body = ChunkedDataReader(io.BytesIO(body)).read(MAX_RECORD_BYTES + 1)
     for coding in reversed(codings):
-        if coding in ("gzip", "deflate"):
+        if coding in ("gzip", "deflate") and body.startswith((b"\x1f\x8b", b"\x78\x9c", b"\x78\xda", b"\x78\x01")):
+            inflater = zlib.decompressobj(wbits=47)  # either header
+            with contextlib.suppress(zlib.error):
+                body = inflater.decompress(body, MAX_RECORD_BYTES + 1)
+            is_whole &= inflater.eof
+        elif coding == "deflate":
             body = BufferedReader(io.BytesIO(body), decomp_type=coding).read(MAX_RECORD_BYTES + 1)
         elif coding in _ARROW_CODECS:
             with contextlib.suppress(OSError):
                 body = pa.input_stream(pa.py_buffer(body), _ARROW_CODECS[coding]).read(MAX_RECORD_BYTES + 1)
-    return body
+    return body, is_whole

@@ -55,6 +55,11 @@ def test_a_page_is_decoded_as_its_author_meant(text, encoding, declared):
     assert decode(f"<p>{text}</p>".encode(encoding), f"text/html; charset={declared}") == f"<p>{text}</p>"
 
 
+def test_a_charset_in_a_comment_is_not_the_pages():
+    html = '<!-- <meta charset="iso-8859-5"> --><meta charset="windows-1251"><p>Ученики читают новую книгу</p>'
+    assert decode(html.encode("cp1251")) == html
+
+
 def test_one_cut_character_does_not_garble_the_rest():
     assert decode(MANDARIN.encode() + "店".encode()[:2] + b"...") == MANDARIN + "\ufffd..."
 
@@ -197,6 +202,42 @@ def test_an_article_for_readers_without_javascript_is_found_but_a_plea_to_enable
     assert text_of(page(plea)) == prose(3, 9)
 
 
+BODY = "".join(f"<p>{prose(n)}</p>" for n in range(6))
+MORE = prose("lagi", 15)
+THAI = "ชาวบ้านมารวมตัวกันที่ศาลาในเช้าวันเสาร์ เพื่อหารือเกี่ยวกับแผนการสร้างสะพานใหม่ข้ามแม่น้ำ"
+ITEMS = "".join(f"<li>{n} cawan gula" for n in range(5))
+ROWS = "".join(f"<tr><td>Bandar {n}<td>RM{n}" for n in range(12))
+WHOLE_PAGES = {
+    "recipe": f"<div>{BODY}</div><div><h2>Bahan</h2><ul>{ITEMS}</ul></div>",
+    "table after the text": f"<div>{BODY}</div><div><table>{ROWS}</table></div>",
+    "table in a form": f"<form><table>{ROWS}</table></form>",
+    "read more": f'{BODY}<div style="display: none"><p>{MORE}</p></div>',
+    "questions": f'{BODY}<div><h3><button>Mengapa?</button></h3><div style="display:none"><p>{MORE}</p></div></div>',
+    "sections named by title": f'<section id="bab"><h2>Bab</h2>{BODY}'
+    f'<section id="related-work"><h3>Related work</h3><p>{MORE}</p></section></section>',
+    "wiki heading": f'{BODY}<h2><span id="Social_impact">Social impact</span></h2><p>{MORE}</p>',
+    "heading with an anchor": f'{BODY}<h2><a href="#kos">Kos</a></h2><p>{MORE}</p>',
+    "glossary": f'{BODY}<dl><dt><a href="/kata">Kata</a><dd>{MORE}</dl>',
+    "sentence in large type": f"{BODY}<h4>{MORE}</h4>",
+    "question around a link": f'{BODY}<p>Adakah <a href="/x">{MORE[:-1]}</a>?</p>',
+    "lead that asks": f"<header><h1>Tajuk</h1><p>{MORE[:-1]}?</p></header><div>{BODY}</div>",
+    "Thai lead": f"<header><h1>Tajuk</h1><p>{THAI}</p></header><div>{f'<p>{THAI * 3}</p>' * 6}</div>",
+    "comment in code": f'{BODY}<div><code class="comments">// satu</code></div><p>{MORE}</p>',
+}
+
+
+@pytest.mark.parametrize("html", WHOLE_PAGES.values(), ids=list(WHOLE_PAGES))
+def test_a_page_that_is_no_plain_news_story_keeps_every_word(html):
+    expected = re.sub("<h1>.*</h1>|<[^>]*>", " ", html)
+    assert re.findall(r"\w+", text_of(page(f"<main>{html}</main>"))) == re.findall(r"\w+", expected)
+
+
+def test_a_hidden_copy_and_a_box_of_related_stories_stay_out():
+    copy = f'<div style="display:none"><p>{prose(0)}</p></div>'
+    box = f'<div id="related-posts"><h3>Related posts</h3><p>{MORE}</p></div>'
+    assert text_of(page(f"<main>{BODY}{copy}{box}</main>")) == "\n".join(map(prose, range(6)))
+
+
 KATEX = '<math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2</annotation></semantics></math>'
 
 
@@ -214,6 +255,12 @@ KATEX = '<math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2
             "<math><mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><msqrt><mi>b</mi></msqrt></mfrac></math>",
             "(a+1)/(√b)",
         ),
+        ("10<sup>–3</sup> e<sup>kt</sup> M<sup>me</sup> x<sup>(n+1)</sup>", "10⁻³ e^kt Mme x^(n+1)"),
+        ("2<sup>2<sup>3</sup></sup>, 10<sup>±2</sup>", "2^2³, 10^(±2)"),
+        ('10<span style="vertical-align:super">6</span> H<span style="vertical-align: sub">2</span>O', "10⁶ H₂O"),
+        ('Satu<span style="display:block">dua</span>tiga', "Satu\ndua\ntiga"),
+        ('<span style="display:block; float:left">S</span>atu<span hidden>palsu</span>', "Satu"),
+        ('Nabi <img alt="ﷺ"> bersabda', "Nabi ﷺ bersabda"),
         ("RM<del>50</del><ins>40</ins>", "RM50 40"),
         ("<p>Tekan <button>OK</button> dahulu.</p><button>Kongsi</button>", "Tekan OK dahulu."),
         ("per&shy;pus<wbr>takaan", "perpustakaan"),

@@ -80,6 +80,7 @@ def test_a_hyphen_that_belongs_to_the_word_stays():
 
 def test_a_raised_digit_is_an_exponent():
     assert pdf_text(pdf(["Kosnya 10) Tj 4 Ts (6) Tj 0 Ts ( ringgit."])) == "Kosnya 10⁶ ringgit."
+    assert pdf_text(pdf(["Tebalnya 10) Tj 4 Ts (-3) Tj 0 Ts ( meter."])) == "Tebalnya 10⁻³ meter."
 
 
 def test_a_page_that_is_turned_reads_the_same():
@@ -185,3 +186,12 @@ def test_pdfs_by_chromium_give_their_text_back(tmp_path):
         one.import_pages(pypdfium2.PdfDocument(tmp_path / "all.pdf"), [number])
         one.save(tmp_path / "one.pdf")
         assert pdf_text((tmp_path / "one.pdf").read_bytes()) == text
+
+
+def test_rows_of_figures_and_numbered_headings_at_a_pages_edge_are_not_running_heads():
+    bodies = [
+        [f"Perkara {7 * n}", f"Hasil daerah {name}.", f"{3 * n} {50 - n} 17", f"{1990 + 5 * n}"]
+        for n, name in enumerate(["Kinta", "Larut", "Manjung", "Kerian"], 1)
+    ]
+    pages = ([f"Laporan 2024, halaman {n} daripada 90", *body] for n, body in enumerate(bodies, 41))
+    assert pdf_text(pdf(*pages)).split() == " ".join(line for body in bodies for line in body).split()

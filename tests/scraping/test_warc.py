@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from .web import Reply, article, prose, warc
+from .web import Reply, article, page, prose, warc
 
 RECORDS = {
     "http://w.my/a": Reply(article(1)),
@@ -77,3 +77,17 @@ def test_a_page_that_the_crawler_stored_in_part_is_not_kept_as_whole(run):
 def test_a_body_in_brotli_gives_its_three_paragraphs(run):
     run(Path(__file__).with_name("cases") / "warc-content-encoding.warc")
     assert len(run.texts()["/a"].splitlines()) == 3
+
+
+def test_a_body_that_a_lost_connection_cut_is_not_kept_as_whole(run):
+    plain = page("".join(f"<p>{prose(n)}</p>" for n in range(30))).encode()
+    records = {
+        "http://w.my/whole": Reply(plain, headers={"Content-Length": str(len(plain))}),
+        "http://w.my/length": Reply(plain[:3000], headers={"Content-Length": str(len(plain))}),
+        "http://w.my/chunks": Reply(b"bb8\r\n%s\r\n" % plain[:3000], headers={"Transfer-Encoding": "chunked"}),
+        "http://w.my/gzip": Reply(gzip.compress(plain)[:-200], headers={"Content-Encoding": "gzip"}),
+        "http://w.my/deflate": Reply(zlib.compress(plain)[:-200], headers={"Content-Encoding": "deflate"}),
+    }
+    (run.folder / "a.warc").write_bytes(warc(records))
+    run("a.warc")
+    assert run.drops() == dict.fromkeys(["/length", "/chunks", "/gzip", "/deflate"], "truncated")
