@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Ints = npt.NDArray[np.int64]
 
 
-class Pieces(NamedTuple):
+class Placements(NamedTuple):
     """One entry for each run of a document's tokens, in the order in which they lie in the samples."""
 
     sample: Ints
@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
         return int(self.sample[-1]) + 1 if len(self.sample) else 0
 
 
-def best_fit(lengths: Ints, context: int) -> Pieces:
+def best_fit(lengths: Ints, context: int) -> Placements:
     """Cuts only documents longer than a sample, then puts each piece, longest first, in the tightest gap."""
     counts = -(-lengths // context)
     document = np.repeat(np.arange(len(lengths)), counts)
@@ -37,7 +37,7 @@ def best_fit(lengths: Ints, context: int) -> Pieces:
     sample = np.array(_tightest_gaps(length[longest_first].tolist(), context), np.int64)
     by_sample = np.argsort(sample, kind="stable")
     order = longest_first[by_sample]
-    return Pieces(sample[by_sample], document[order], offset[order], length[order])
+    return Placements(sample[by_sample], document[order], offset[order], length[order])
 
 
 def _tightest_gaps(sizes: list[int], context: int) -> list[int]:
@@ -55,16 +55,16 @@ def _tightest_gaps(sizes: list[int], context: int) -> list[int]:
     return placed
 
 
-def concatenate(lengths: Ints, context: int) -> Pieces:
+def concatenate(lengths: Ints, context: int) -> Placements:
     """Lays the documents end to end and cuts wherever a sample is full."""
     ends = np.cumsum(lengths)
     starts, total = ends - lengths, int(lengths.sum())
     cuts = np.union1d(starts[lengths > 0], np.arange(0, total, context))
     document = np.searchsorted(ends, cuts, side="right")
-    return Pieces(cuts // context, document, cuts - starts[document], np.diff(cuts, append=total))
+    return Placements(cuts // context, document, cuts - starts[document], np.diff(cuts, append=total))
 
 
-METHODS: dict[str, Callable[[Ints, int], Pieces]] = {"best_fit": best_fit, "concatenate": concatenate}
+METHODS: dict[str, Callable[[Ints, int], Placements]] = {"best_fit": best_fit, "concatenate": concatenate}
 
 
 IGNORED = -100

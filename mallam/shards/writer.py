@@ -31,7 +31,7 @@ from .catalog import (
     Vocabulary,
     refuse_changing,
 )
-from .packing import METHODS, Ints, Pieces
+from .packing import METHODS, Ints, Placements
 from .reader import Shard, Shards, Split
 from .storage import read_small
 
@@ -103,7 +103,7 @@ def write_window(folder: Path, number: int, documents: Encoded, vocabulary: Voca
     return Written(entries, files, Counts(pieces.samples, len(documents.lengths), len(tokens), documents.text_bytes))
 
 
-def _records(documents: Encoded, pieces: Pieces, padding: npt.NDArray[Any]) -> Iterator[bytes]:
+def _records(documents: Encoded, pieces: Placements, padding: npt.NDArray[Any]) -> Iterator[bytes]:
     tokens, context = documents.tokens.astype(padding.dtype, copy=False).data, len(padding)
     mask = None if documents.loss_mask is None else documents.loss_mask.data
     starts = (np.cumsum(documents.lengths) - documents.lengths)[pieces.document] + pieces.offset
@@ -129,7 +129,7 @@ def _fitting(records: Iterator[bytes], room: int) -> Iterator[list[bytes]]:
         yield group
 
 
-def _write_side_table(path: Path, documents: Encoded, pieces: Pieces) -> None:
+def _write_side_table(path: Path, documents: Encoded, pieces: Placements) -> None:
     """A row for each piece: its sample within the window, its document, and which of that one's tokens."""
     columns = {
         "sample": pieces.sample,
@@ -242,7 +242,7 @@ def _encoded(documents: Documents) -> Encoded:
     return documents if isinstance(documents, Encoded) else Encoded.of(documents)
 
 
-class Piece(NamedTuple):
+class DocumentSpan(NamedTuple):
     """`tokens` tokens of document `id`, from its token `offset` on, lie in sample `sample` of a split."""
 
     sample: int
@@ -251,14 +251,14 @@ class Piece(NamedTuple):
     tokens: int
 
 
-def documents_of(split: Split, sample: int) -> list[Piece]:
+def documents_of(split: Split, sample: int) -> list[DocumentSpan]:
     """Lists the documents of one sample, in order."""
     split.place([sample])
     place, first = [window for window in _side_tables(split) if window[1] <= sample][-1]
     return _pieces(place, first, pc.field("sample") == sample - first)
 
 
-def samples_of(split: Split, document_id: str) -> list[Piece]:
+def samples_of(split: Split, document_id: str) -> list[DocumentSpan]:
     """Lists where a document's tokens lie. The list is empty if it is not in this split."""
     found = (_pieces(place, first, pc.field("id") == document_id) for place, first in _side_tables(split))
     return sorted((piece for pieces in found for piece in pieces), key=lambda piece: piece.offset)
@@ -283,8 +283,8 @@ def _side_tables(split: Split) -> Iterator[tuple[str, int]]:
         first, last_stem = first + size, stem
 
 
-def _pieces(place: str, first: int, condition: pc.Expression) -> list[Piece]:
+def _pieces(place: str, first: int, condition: pc.Expression) -> list[DocumentSpan]:
     if (content := read_small(place)) is None:
         raise UserError(f"{place} is missing. `mallam pack` makes it again.")
     rows = pq.ParquetFile(pa.BufferReader(content)).read().filter(condition).to_pylist()
-    return [Piece(**row | {"sample": first + row["sample"]}) for row in rows]
+    return [DocumentSpan(**row | {"sample": first + row["sample"]}) for row in rows]
