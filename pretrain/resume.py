@@ -88,10 +88,11 @@ class Resume:
 
     def __init__(self, config: RunConfig, checkpoint: Checkpoint) -> None:
         self._config, self._manifest = config, checkpoint.manifest
-        saved, now = {"train.reduce_precision": "auto"} | self._manifest["settings"], _settings(config)
-        unstated = {f"train.{key}" for key, default in _RECIPE.items() if saved[f"train.{key}"] == default}
+        first_defaults = {f"train.{key}": default for key, default in _RECIPE.items()}
+        saved, now = first_defaults | self._manifest["settings"], _settings(config)
+        unstated = {key for key, default in first_defaults.items() if saved[key] == default}
         self._stated = {*self._manifest.get("stated", saved.keys() - unstated), *(stated := _stated(config))}
-        self._recipe = self._manifest.get("recipe") or _logged_recipe(config, checkpoint)
+        self._recipe = _RECIPE | (self._manifest.get("recipe") or _logged_recipe(config, checkpoint))
         # A value that the user states is compared with what the run has used.
         saved = saved | {f"train.{k}": v for k, v in self._recipe.items() if stated.get(f"train.{k}", "auto") != "auto"}
         self.changes = {k: [saved[k], now[k]] for k in now if k in saved and k in self._stated and saved[k] != now[k]}

@@ -129,8 +129,10 @@ def test_rays_gpus_reach_the_ranks_and_one_that_does_not_work_is_an_error(tiny_r
     assert "cannot use a GPU" in tiny_run.events("exit")[0]["message"] and not tiny_run.events("start")
 
 
-def test_a_whole_run_on_an_embedded_ray_prints_no_error_of_rays(tmp_path, fork_server):
+def test_a_run_on_an_embedded_ray_prints_no_error_of_rays(tmp_path, fork_server, cli):
+    file = write_run(tmp_path)
+    cli("run", "-c", file, "--until", "tokenizer")  # each stage would start a Ray of its own
     on_ray = ["--set", "executor=ray", "--set", "train.launcher=ray", "--until", "train"]
-    done = subprocess.run([*MALLAM, "run", "-c", write_run(tmp_path), *on_ray], capture_output=True, text=True)
+    done = subprocess.run([*MALLAM, "run", "-c", file, *on_ray], capture_output=True, text=True)
     assert done.returncode == 0 and "Training is done" in done.stdout, done.stderr
     assert not re.search(r"(?i)traceback|error\b|failed|\bray\b|raylet|pid=", done.stderr), done.stderr

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -105,10 +106,12 @@ class Run:
             process.wait()
             print(self.output)
 
-    def started_with(self, *mishaps, before=(sys.executable,), **options):
+    def started_with(self, *mishaps, before=(sys.executable,), env=None):
         """The same, with mishaps. `before` is what runs the module: Python, or torchrun."""
         (self.dir / "mishaps.json").write_text(json.dumps(mishaps))
-        return self.started(command=[*before, "-m", "tests.pretrain.mishaps"], cwd=ROOT, **options)
+        env = env or os.environ
+        env = {**env, "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))}
+        return self.started(command=[*before, "-m", "tests.pretrain.mishaps"], env=env)
 
     @property
     def output(self):
