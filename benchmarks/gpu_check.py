@@ -44,6 +44,7 @@ _SAVE, _KILL, _END = 4, 8, 10
 
 def main() -> int:
     os.environ["GPU_CHECK_START"] = str(time.time())
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log each start and stop
     try:
         gpus = probe_cuda() if count_gpus() else []
     except UserError as error:

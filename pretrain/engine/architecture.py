@@ -20,7 +20,7 @@ TRANSFORMERS_NAMES = {
     "kv_heads": "num_key_value_heads",
 }
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-_SHARED_DEFAULTS = {
+_SHARED_DEFAULTS: dict[str, Any] = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
     "num_key_value_heads": None,
