@@ -8,8 +8,8 @@ from typing import Any
 
 _BYTES_A_TOKEN = 4
 _MOST_EPOCHS = 4
-# What a core trains of the CPU model in about five minutes.
-_TOKENS_A_CORE = {"bf16": 1_000_000, "fp32": 400_000}
+# What a core trains of the CPU model in about six minutes.
+_TOKENS_A_CORE = {"bf16": 800_000, "fp32": 400_000}
 # Preset, parameters, and the bytes of GPU memory that training it needs in all.
 _GPU_MODELS = (("mallam-1.1b", 1.1e9, 40e9), ("mallam-350m", 350e6, 16e9), ("mallam-125m", 125e6, 6e9))
 _TOKENS_A_PARAMETER = 20
@@ -21,7 +21,7 @@ class Machine:
     gpu_memory: tuple[int, ...] = ()
     """The bytes of each GPU."""
     has_bf16: bool = False
-    """Whether the cores compute in bf16, which is more than twice as fast."""
+    """Whether the cores compute in bf16, which is about twice as fast."""
 
 
 def this_machine() -> Machine:
@@ -59,10 +59,13 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         model, wanted = "small", _TOKENS_A_CORE["bf16" if machine.has_bf16 else "fp32"] * busy_cores
         vocabulary, context, batch = 4096, 256, 8 * workers
     steps = max(int(float(f"{min(wanted, available) / (context * batch):.2g}")), 50)
+    train = {"steps": steps, "global_batch": batch, "workers": workers, "precision": "fastest"}
+    if not machine.gpu_memory:  # a whole batch from each of twenty sources would take a quarter of the run
+        train["heldout_samples"] = 2 * workers
     return {
         "tokenizer": {"vocab_size": min(vocabulary, max(text_bytes // 200 // 256 * 256, 512))},
         "pack": {"context": context},
         "model": model,
-        "train": {"steps": steps, "global_batch": batch, "workers": workers, "precision": "fastest"},
+        "train": train,
         "checkpoint": {"every_steps": min(max(steps // 10, 10), 500)},
     }

@@ -212,11 +212,11 @@ def test_init_makes_a_source_of_each_table_and_of_each_other_folder(tmp_path, cl
     assert "does not exist" in cli("init", tmp_path / "other", "--data", tmp_path / "none", status=2).stderr
 
 
-def test_cores_without_bf16_get_less_than_half_the_tokens_and_the_machine_is_read_as_torch_reads_it():
+def test_cores_without_bf16_get_half_the_tokens_and_the_machine_is_read_as_torch_reads_it():
     import torch
 
     slow, fast = (first_run(50_000_000, Machine(2, has_bf16=bf16))["train"]["steps"] for bf16 in (False, True))
-    assert 100 < slow < fast / 2
+    assert slow > 100 and slow == pytest.approx(fast / 2, rel=0.05)
     assert this_machine().has_bf16 == torch.cpu._is_avx512_bf16_supported()
 
 
