@@ -32,6 +32,7 @@ _EDGE = 4  # lines at the top and foot of a page where running heads are looked 
 _LINE_END_HYPHEN = 2  # PDFium's code for one
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _SHAPED = re.compile("[\u0590-\u109f\u1780-\u17ff]")
+_SYLLABIC = re.compile("[\u0900-\u109f\u1780-\u17ff]")  # India and South-East Asia
 _UNREADABLE = re.compile("[\x00-\x1f\ue000-\uf8ff\ufffd]")
 _SUPERSCRIPTS = str.maketrans("0123456789+-−–", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻")
 # Over the direction of each glyph: a run of Latin words, or a number.
@@ -90,20 +91,43 @@ def _lines(page: Any) -> list[Line]:
             cluster.left, cluster.right = min(cluster.left, glyph.left), max(cluster.right, glyph.right)
             continue
         if lines and (separator != "\n" or abs(glyph.baseline - lines[-1].glyphs[-1].baseline) <= lines[-1].em / 2):
+            if separator == "\n":  # PDFium breaks the line around a superscript
+                glyph.after_space = _is_apart(lines[-1].glyphs[-1], glyph, lines[-1].em)
             lines[-1].glyphs.append(glyph)
         else:
             lines.append(Line([glyph], _em(handle, index)))
         separator = "\n" * (is_mapped and code == _LINE_END_HYPHEN)
     if not quarter_turns and any(_SHAPED.match(glyph.text) for line in lines for glyph in line.glyphs):
+        lines = list(map(_without_repeated_clusters, lines))
         _widen_clusters(page, handle, lines)
     return [line for line in lines if line.spans()]
 
 
+def _is_apart(first: Glyph, second: Glyph, em: float) -> bool:
+    return max(second.left - first.right, first.left - second.right) > _WORD_GAP * em
+
+
+def _without_repeated_clusters(line: Line) -> Line:
+    """PDFium gives a syllable again for a mark that is drawn by itself, if it sorts that after the next letter."""
+    kept, follows_repeat = list[Glyph](), False
+    for glyph in line.glyphs:
+        middle = (glyph.left + glyph.right) / 2
+        if _SYLLABIC.match(glyph.text) and any(
+            other.text == glyph.text and other.left <= middle <= other.right for other in kept[-4:]
+        ):
+            follows_repeat = True
+            continue
+        if follows_repeat:
+            glyph.after_space, follows_repeat = _is_apart(kept[-1], glyph, line.em), False
+        kept.append(glyph)
+    return Line(kept, line.em)
+
+
 def _is_one_cluster(first: Glyph, second: Glyph) -> bool:
-    """Tell whether two characters with one origin are a ligature, or a letter and its mark."""
+    """Tell whether two characters with one origin are a ligature, a syllable, or a letter and its mark."""
     is_next = second.index == first.index + len(first.text)
     return (
-        (is_next and (first.left, first.right) == (second.left, second.right))
+        (is_next and ((first.left, first.right) == (second.left, second.right) or bool(_SYLLABIC.match(first.text))))
         or _is_mark(first.text)
         or _is_mark(second.text)
     )

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -139,6 +140,12 @@ LANGUAGES = {
     ),
     "mandarin": (FONTS / "wqy/wqy-microhei.ttc", MANDARIN),
 }
+BY_CHROMIUM = {
+    "thai": (FONTS / "noto/NotoSansThai-Regular.ttf", "ชาวบ้านที่ศาลาในเช้าวันเสาร์ เพื่อหารือเรื่องข้ามแม่น้ำ"),
+    "hindi": (FONTS / "noto/NotoSansDevanagari-Regular.ttf", "राष्ट्र की स्त्री और लक्ष्मी ने बच्चों को किताबें दीं।"),
+    "raised": (LATIN, "Hadiah 1<sup>st</sup>, bernilai 10<sup>6</sup> ringgit."),
+    "raised-arabic": (NASKH, "بلغت التكلفة 10<sup>6</sup> دينار في هذه السنة."),
+}
 needs_fonts = pytest.mark.skipif(
     not all(font.exists() for font, _ in LANGUAGES.values()), reason="install fonts-noto-core and fonts-wqy-microhei"
 )
@@ -170,10 +177,11 @@ def test_a_pdf_by_fpdf2_gives_its_text_back_or_is_dropped(language):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="install chromium")
 def test_pdfs_by_chromium_give_their_text_back(tmp_path):
+    samples = LANGUAGES | BY_CHROMIUM
     html = "<meta charset=utf-8>" + "".join(
         f"<style>@font-face {{font-family: {name}; src: url({font.as_uri()})}}</style>"
         f'<p dir=auto style="font-family: {name}; width: 400px; break-after: page">{text}</p>'
-        for name, (font, text) in LANGUAGES.items()
+        for name, (font, text) in samples.items()
     )
     (tmp_path / "all.html").write_text(html)
     flags = ["headless", "no-first-run", "host-resolver-rules=MAP * ~NOTFOUND", "disable-background-networking"]
@@ -181,11 +189,11 @@ def test_pdfs_by_chromium_give_their_text_back(tmp_path):
         os.geteuid() == 0
     )
     subprocess.run(["chromium", *(f"--{flag}" for flag in flags), "all.html"], cwd=tmp_path, check=True)
-    for number, (_, text) in enumerate(LANGUAGES.values()):
+    for number, (_, text) in enumerate(samples.values()):
         one = pypdfium2.PdfDocument.new()
         one.import_pages(pypdfium2.PdfDocument(tmp_path / "all.pdf"), [number])
         one.save(tmp_path / "one.pdf")
-        assert pdf_text((tmp_path / "one.pdf").read_bytes()) == text
+        assert pdf_text((tmp_path / "one.pdf").read_bytes()) == re.sub("</?sup>", "", text.replace(">6<", ">⁶<"))
 
 
 def test_rows_of_figures_and_numbered_headings_at_a_pages_edge_are_not_running_heads():
