@@ -202,8 +202,13 @@ def run(config: RunConfig, until: str | None = None) -> list[str]:
             if name == "train":
                 backup.data_is_ready(config)
             if stage(name).why_outdated(config) is not None:
-                stage(name).check(config)  # again, now that its inputs exist
-                _run_checked(name, config)
+                try:
+                    stage(name).check(config)  # again, now that its inputs exist
+                    _run_checked(name, config)
+                except UserError as error:
+                    if name in (*DATA_STAGES, "train"):
+                        raise
+                    raise backup.LateUserError(str(error)) from error
                 done.append(name)
                 if name == "train" and stage(name).why_outdated(config):  # stopped on request before its last step
                     break

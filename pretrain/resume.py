@@ -20,7 +20,7 @@ from .recovery.spikes import Guard
 
 # The recipe: the `train` keys that decide what a run learns. Each has its default of the first release, whose
 # checkpoints do not say which keys the user stated.
-_RECIPE: dict[str, Any] = {
+RECIPE: dict[str, Any] = {
     **dict.fromkeys(("optimizer", "lr", "schedule", "warmup_steps", "decay_steps"), "auto"),
     "steps": 1000,
     "global_batch": 32,
@@ -80,7 +80,7 @@ def config_record(config: RunConfig, sources: Sequence[str], recipe: Mapping[str
 
 def recipe_values(train: TrainConfig, recipe: Recipe) -> dict[str, Any]:
     """What each key of the recipe came to."""
-    return {key: value for key, value in (train.model_dump(mode="json") | asdict(recipe)).items() if key in _RECIPE}
+    return {key: value for key, value in (train.model_dump(mode="json") | asdict(recipe)).items() if key in RECIPE}
 
 
 class Resume:
@@ -88,11 +88,11 @@ class Resume:
 
     def __init__(self, config: RunConfig, checkpoint: Checkpoint) -> None:
         self._config, self._manifest = config, checkpoint.manifest
-        first_defaults = {f"train.{key}": default for key, default in _RECIPE.items()}
+        first_defaults = {f"train.{key}": default for key, default in RECIPE.items()}
         saved, now = first_defaults | self._manifest["settings"], _settings(config)
         unstated = {key for key, default in first_defaults.items() if saved[key] == default}
         self._stated = {*self._manifest.get("stated", saved.keys() - unstated), *(stated := _stated(config))}
-        self._recipe = _RECIPE | (self._manifest.get("recipe") or _logged_recipe(config, checkpoint))
+        self._recipe = RECIPE | (self._manifest.get("recipe") or _logged_recipe(config, checkpoint))
         # A value that the user states is compared with what the run has used.
         saved = saved | {f"train.{k}": v for k, v in self._recipe.items() if stated.get(f"train.{k}", "auto") != "auto"}
         self.changes = {k: [saved[k], now[k]] for k in now if k in saved and k in self._stated and saved[k] != now[k]}
@@ -116,7 +116,7 @@ class Resume:
 
     def recipe_changes(self) -> list[str]:
         """The user's changes to what the run learns, apart from its length, each as a phrase."""
-        keys = {f"train.{key}" for key in (*_RECIPE, "mix") if key != "steps"}
+        keys = {f"train.{key}" for key in (*RECIPE, "mix") if key != "steps"}
         return [f"{key} was {old} and is now {new}" for key, (old, new) in self.changes.items() if key in keys]
 
     def state(self, recipe: Recipe, sources: Sequence[str]) -> tuple[State, dict[str, list[Any]]]:
@@ -181,7 +181,7 @@ def _logged_recipe(config: RunConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     starts = (event for event in runlog.read_events(config.run_dir) if event["event"] == "start")
     logged = next((event["settings"] for event in starts if event["attempt"] == checkpoint.attempt), {})
     manifest = checkpoint.manifest
-    saved = {key: manifest["settings"].get(f"train.{key}", default) for key, default in _RECIPE.items()}
+    saved = {key: manifest["settings"].get(f"train.{key}", default) for key, default in RECIPE.items()}
     known = logged | {"optimizer": manifest["optimizer"]}
     if manifest["precision"] == "bf16":  # that release summed gradients in the type of the passes
         known["reduce_precision"] = "bf16"

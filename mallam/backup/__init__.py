@@ -21,14 +21,14 @@ from ..config import RunConfig
 from ..console import harmless_writes, say, warn
 from ..errors import RunError, UserError
 from ..files import digest_of, expand_home, read_json, write_text
-from ..lease import Lease, seems_held
+from ..lease import Lease, LeaseLost, seems_held
 from ..manifest import MANIFEST
 from ..retry import retry, wait_until
 from ..runlog import EXIT_STATUS
 from . import store
 from .restore import forget_restored_data as forget_restored_data
 from .restore import has_restored_data as has_restored_data
-from .restore import is_ahead, record_data
+from .restore import is_ahead, record_data, refuse_another_name
 from .store import FOLDER, BackupError
 from .upload import STATUS, Uploader
 
@@ -37,6 +37,10 @@ VIEW_RETRY_S = 5.0
 _VIEWED = (MANIFEST, "comparison.json")
 _ENDINGS = {EXIT_STATUS["budget"]: "budget", EXIT_STATUS["gave_up"]: "gave_up"}
 _uploaders: dict[Path, Uploader] = {}
+
+
+class LateUserError(UserError):
+    """A mistake that showed only after training, when nobody may be watching. The run has ended for good."""
 
 
 @contextlib.contextmanager
@@ -49,8 +53,8 @@ def session(config: RunConfig, steps: Sequence[int | None] = (), beside_training
     if not config.backup or config.run_dir in _uploaders or (beside_training and seems_held(folder)):
         yield
     elif not _is_first_rank():
-        _wait_for_first_rank(config)
-        yield
+        with _beside_first_rank(config):
+            yield
     else:
         uploader = Uploader(config, [step for step in (*steps, config.export.step) if step])
         with Lease(folder), _sigterm_as_exit(), contextlib.ExitStack() as stack:
@@ -90,10 +94,24 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
-def _wait_for_first_rank(config: RunConfig) -> None:
+@contextlib.contextmanager
+def _beside_first_rank(config: RunConfig) -> Iterator[None]:
+    """Wait for rank 0's restore, and for its last upload: torchrun and srun end it soon after another rank exits."""
+
+    def wait_for_upload() -> None:
+        while seems_held(config.run_dir / FOLDER):
+            time.sleep(0.2)
+
     while not wait_until((config.run_dir / STATUS).exists, 120, every_s=0.5):
         if not seems_held(config.run_dir / FOLDER):
             raise Unavailable(f"Rank 0 has not opened the backup {config.backup}. Its own output says why.")
+    try:
+        yield
+    except SystemExit as pause:
+        if pause.__cause__ is None:  # after a failure, the other ranks learn of it by this one's exit
+            wait_for_upload()
+        raise
+    wait_for_upload()
 
 
 def _outcome(error: BaseException | None) -> str | None:
@@ -102,7 +120,9 @@ def _outcome(error: BaseException | None) -> str | None:
         return "done"
     if isinstance(error, SystemExit):
         return _ENDINGS.get(error.code) if isinstance(error.code, int) else None
-    if isinstance(error, UserError | BackupError) or not isinstance(error, Exception):
+    if isinstance(error, LateUserError):
+        return "gave_up"
+    if isinstance(error, UserError | BackupError | LeaseLost) or not isinstance(error, Exception):
         return None
     return _ENDINGS.get(getattr(error, "exit_status", EXIT_STATUS["gave_up"]))
 
@@ -136,6 +156,9 @@ def ending(config: RunConfig) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        if config.on_end and isinstance(error, LateUserError):
+            notify.notify(config, f"The run failed after training. {error}", {"event": "on_end"})
+            notify.flush()
         if outcome := _outcome(error):
             _run_on_end(config, outcome, error)
         elif config.on_end and isinstance(error, UserError | BackupError):
@@ -152,7 +175,8 @@ def _run_on_end(config: RunConfig, outcome: str, error: BaseException | None) ->
     mark = config.run_dir / FOLDER / "ended"
     saves = sorted(path.parent.name for path in config.run_dir.glob(f"train/checkpoints/*/{MANIFEST}"))
     state = digest_of([outcome, saves, config.model_dump(mode="json")])
-    if outcome != "gave_up" and mark.exists() and mark.read_text() == state:
+    may_differ_next_time = outcome == "gave_up" and not isinstance(error, LateUserError)
+    if not may_differ_next_time and mark.exists() and mark.read_text() == state:
         say("on_end has already been run for this ending.")
         return
     with harmless_writes():
@@ -203,6 +227,7 @@ def _view_of_backup(config: RunConfig) -> View:
     bucket = open_bucket(str(config.backup))
     bucket.retry_s = VIEW_RETRY_S
     snapshot, (_, writer) = store.read_snapshot(bucket), store.newest_writer(bucket)
+    refuse_another_name(config, snapshot)
     backup = {"url": bucket.url, "step": snapshot.step, "time": snapshot.time or None, "problem": writer.get("problem")}
     if is_ahead(config, snapshot):
         return View(config, backup)

@@ -1,5 +1,6 @@
 """Brings a run folder up to its backup, and tells when the data that it fetched stands in for the sources."""
 
+import importlib
 import shutil
 import tempfile
 from collections.abc import Collection, Sequence
@@ -8,17 +9,20 @@ from typing import Any
 
 from ..buckets import Bucket
 from ..config import RunConfig
+from ..config.load import SAVED_CONFIG
 from ..console import Progress, say, warn
 from ..errors import UserError
 from ..files import digest_of, write_json
 from ..ledger import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, Format, mark_pruned, read_manifest
 from ..rules import has_checkpoints
+from . import inputs
 from .store import (
     DATA,
     DATA_RECORD,
     EVENTS,
     FOLDER,
+    INPUTS,
     LOGS,
     RESULTS,
     BackupError,
@@ -32,6 +36,7 @@ from .store import (
 
 _RECORD = Format("backed-up data", 1)
 _RESTORED = f"{FOLDER}/restored"
+_FETCHING_INPUTS = f"{FOLDER}/fetching-inputs"
 _SECTIONS = {"sources", "clean", "dedup", "tokenizer", "pack"}
 _CHECKPOINTS_FETCHED = 3  # the newest, and those that a spike may roll back to
 
@@ -62,16 +67,58 @@ def forget_restored_data(config: RunConfig) -> None:
 
 def _data_settings(config: RunConfig) -> Any:
     """Only what the user wrote, so a later release's defaults change nothing."""
-
-    def portable(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: portable(inner) for key, inner in value.items() if key not in ("license", "credit")}
-        if isinstance(value, list):
-            return [portable(inner) for inner in value]
-        return Path(value).name if isinstance(value, str) and value.startswith("/") else value
-
     written = config.model_dump(mode="json", include=_SECTIONS, exclude_unset=True)
-    return portable(written) | {"order": list(config.sources)}
+    return _portable(written) | {"order": list(config.sources)}
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _portable(inner) for key, inner in value.items() if key not in ("license", "credit")}
+    if isinstance(value, list):
+        return [_portable(inner) for inner in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
+
+
+def identity(config: RunConfig) -> dict[str, Any]:
+    """What tells this run from another: its name, and the settings that decide what it learns, but not its length."""
+    recipe = {*importlib.import_module("mallam.pretrain.resume").RECIPE, "mix"} - {"steps"}
+    include: Any = {"model": True, "train": recipe} | dict.fromkeys(_SECTIONS - {"sources"}, True)
+
+    def settings(only_stated: bool) -> dict[str, Any]:
+        sections = _portable(config.model_dump(mode="json", include=include, exclude_unset=only_stated))
+        return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+
+    always = {"seed": config.seed, "sources": list(config.sources)}
+    return {"name": _name(config), "settings": settings(False) | always, "stated": [*settings(True), *always]}
+
+
+def _name(config: RunConfig) -> str | None:
+    """None under `run_dir: .`, where the folder is whichever one the run file was put in."""
+    holds_run_file = any(path.name != SAVED_CONFIG for path in config.run_dir.glob("*.y*ml"))
+    return None if holds_run_file else config.run_dir.name
+
+
+def refuse_another_name(config: RunConfig, snapshot: Snapshot) -> None:
+    if (name := snapshot.run.get("name")) and _name(config) not in (name, None):
+        raise UserError(
+            f"{config.backup} is the backup of the run '{name}', and this is '{config.run_dir.name}'. Give this run "
+            f"another `backup`. If they are one run, its run_dir must end in /{name}."
+        )
+
+
+def refuse_another_run(config: RunConfig, snapshot: Snapshot) -> None:
+    """A folder with checkpoints shows by its event log whose they are. An empty one has only its settings."""
+    refuse_another_name(config, snapshot)
+    if not snapshot.checkpoints or (has_checkpoints(config.run_dir) and (config.run_dir / EVENTS).exists()):
+        return
+    ours = identity(config)
+    old, new = snapshot.run["settings"], ours["settings"]
+    keys = sorted({*snapshot.run["stated"], *ours["stated"]} & old.keys() & new.keys())
+    if changes := [f"{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]]:
+        raise UserError(
+            f"{config.backup} is the backup of a run with other settings: {'; '.join(changes)}. Give this run another "
+            "`backup`. To change that run instead, first fetch it with its old settings and `mallam run --until pack`."
+        )
 
 
 def _source_files(config: RunConfig) -> dict[str, str]:
@@ -130,6 +177,8 @@ def restore(bucket: Bucket, config: RunConfig, snapshot: Snapshot, behind: bool,
 
     if _lacks_data(bucket, config, snapshot):
         _restore_data(bucket, config, snapshot.parts[DATA])
+    if behind or (config.run_dir / _FETCHING_INPUTS).exists():
+        _restore_inputs(bucket, config, snapshot.parts.get(INPUTS, ()))
     sound: list[str] = []
     for name in snapshot.checkpoints:
         asked_for = step_of(name) in steps and not (config.run_dir / name / MANIFEST).exists()
@@ -155,6 +204,19 @@ def restore(bucket: Bucket, config: RunConfig, snapshot: Snapshot, behind: bool,
 def _fetch_part(bucket: Bucket, config: RunConfig, name: str, part: Sequence[Stored]) -> None:
     with Progress(f"fetching {name}", sum(stored.size for stored in part)) as progress:
         fetch(bucket, config, part, progress)
+
+
+def _restore_inputs(bucket: Bucket, config: RunConfig, part: Sequence[Stored]) -> None:
+    """Put the inputs that are absent where the run file names them. No file is replaced."""
+    was_cut = (mark := config.run_dir / _FETCHING_INPUTS).exists()  # then a folder may hold only some of its files
+    absent = [f"{name}/" for name, path in inputs.named(config).items() if was_cut or not inputs.names_here(name, path)]
+    if wanted := [s for s in part if s.name.startswith(tuple(absent)) and not local_path(config, s.name).exists()]:
+        mark.touch()
+        try:
+            _fetch_part(bucket, config, "the base model, tasks and chats", wanted)
+        except BackupError as error:
+            raise BackupError(f"The backup is damaged: {error}. Copy that input to where the run file says.") from None
+    mark.unlink(missing_ok=True)
 
 
 def _restore_logs(bucket: Bucket, config: RunConfig, logs: Sequence[Stored]) -> list[str]:

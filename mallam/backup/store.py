@@ -28,13 +28,14 @@ from ..files import FileEntry, atomic_path, describe, digest_of, remove_partials
 from ..ledger import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, PRUNED, Format, mark_pruned
 from ..retry import wait_until
+from . import inputs
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 FOLDER = ".backup"
 """Holds the backup's own records, in the bucket and in the run folder."""
-DATA, LOGS, CHECKPOINTS = "data", "logs", "train/checkpoints/"
+DATA, INPUTS, LOGS, CHECKPOINTS = "data", "inputs", "logs", "train/checkpoints/"
 RESULTS = ("eval", "model", "finetune", "report.html")
 DATA_FOLDERS = ("tokenizer", "shards", *DOCUMENT_FOLDERS.values())
 DATA_RECORD = f"{FOLDER}/data.json"
@@ -66,7 +67,9 @@ class Snapshot:
     key: str = ""
     time: float = 0.0
     parts: Mapping[str, Sequence[Stored]] = field(default_factory=dict)
-    """What is restored together: DATA, LOGS, each of RESULTS, and each checkpoint under its folder's name."""
+    """What is restored together: DATA, INPUTS, LOGS, each of RESULTS, and each checkpoint by its folder."""
+    run: Mapping[str, Any] = field(default_factory=dict)
+    """Which run this is, as `identity` gives it."""
 
     @property
     def objects(self) -> set[str]:
@@ -83,7 +86,8 @@ class Snapshot:
 
     def encoded(self) -> bytes:
         parts = {name: [asdict(stored) for stored in part] for name, part in self.parts.items()}
-        return json.dumps(_FORMAT.stamped({"time": self.time, "parts": parts, "checksum": digest_of(parts)})).encode()
+        fields = {"time": self.time, "parts": parts, "run": self.run, "checksum": digest_of([parts, self.run])}
+        return json.dumps(_FORMAT.stamped(fields)).encode()
 
 
 def step_of(checkpoint: str) -> int:
@@ -101,6 +105,8 @@ def is_ours(key: str) -> bool:
 
 
 def local_path(config: RunConfig, name: str) -> Path:
+    if name.startswith(inputs.PREFIX):
+        return inputs.path_of(config, name)
     return (config.data_dir if name.partition("/")[0] in DATA_FOLDERS else config.run_dir) / name
 
 
@@ -123,8 +129,8 @@ def read_snapshot(bucket: Bucket, before: Snapshot | None = None) -> Snapshot:
             parts = {name: [Stored(**stored) for stored in part] for name, part in fields["parts"].items()}
             names = [name for part in parts.values() for stored in part for name in (stored.name, stored.key)]
             inside = all(is_ours(name) and ".." not in PurePosixPath(name).parts for name in names)
-            if inside and fields["checksum"] == digest_of(fields["parts"]):
-                return Snapshot(key, fields["time"], parts)
+            if inside and fields["checksum"] == digest_of([fields["parts"], fields["run"]]):
+                return Snapshot(key, fields["time"], parts, fields["run"])
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             pass
         warn(f"{bucket.url}/{key} is damaged, and is passed over.")

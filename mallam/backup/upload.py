@@ -23,9 +23,9 @@ from ..lease import seems_held
 from ..ledger import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, listed_files
 from ..rules import has_checkpoints
-from . import store
-from .restore import is_behind, restore
-from .store import CHECKPOINTS, DATA, EVENTS, FOLDER, LOGS, BackupError, Snapshot, Stored, local_path
+from . import inputs, store
+from .restore import identity, is_behind, refuse_another_run, restore
+from .store import CHECKPOINTS, DATA, EVENTS, FOLDER, INPUTS, LOGS, BackupError, Snapshot, Stored, local_path
 
 STATUS = f"{FOLDER}/status.json"
 POLL_S, LOGS_EVERY_S = 1.0, 60.0
@@ -140,9 +140,8 @@ class Uploader:
                 busy = self._send_next(finishing) or (finishing and self._compare_with_bucket())
                 if finishing and not busy:
                     self._commit({})
-                    self._commit(
-                        {}, force=self._previous.parts != self._current.parts
-                    )  # which frees what only it lists
+                    # One more snapshot frees the objects that only the previous one lists.
+                    self._commit({}, force=self._previous.parts != self._current.parts)
                     whole = True
             if whole:
                 self._whole.set()
@@ -162,6 +161,7 @@ class Uploader:
         self._claim.take()
         self._claimed = True
         snapshot, damaged = store.read_snapshot(bucket), []
+        refuse_another_run(config, snapshot)
         behind = is_behind(bucket, config, snapshot)
         with self._starting:
             self._restoring = not self._started
@@ -216,10 +216,13 @@ class Uploader:
         notify.notify(self._config, text, {"event": "backup", "time": time.time(), "step": self._current.step})
 
     def _send_next(self, finishing: bool) -> bool:
-        """Send the part that matters most now: data, the newest checkpoint, results, older ones. False if none."""
+        """Send the part that matters most now: data, inputs, the newest checkpoint, results, older ones; if any."""
         config, live = self._config, []
         if self.data_is_ready:
             if self._send_if_changed(DATA, _data_records(config), ("tokenizer", "shards")):
+                return True
+            names = [name for entry in inputs.named(config).items() for name in inputs.names_here(*entry)]
+            if self._send_if_changed(INPUTS, names):
                 return True
             live = [c for c in _checkpoints().list_checkpoints(config.run_dir) if c.name not in self._damaged_here]
         lacking = [c for c in reversed(live) if CHECKPOINTS + c.name not in self._current.parts]
@@ -310,6 +313,9 @@ class Uploader:
             if parts != self._current.parts or force:
                 self._claim.check()
                 snapshot = Snapshot(f"{store.SNAPSHOTS}{self._claim.next_name()}.json", time.time(), parts)
+                # Settings count once they have been trained with: training may yet refuse them.
+                has_trained = snapshot.checkpoints[:1] != self._current.checkpoints[:1] or not self._current.run
+                snapshot = replace(snapshot, run=identity(self._config) if has_trained else self._current.run)
                 self._bucket.upload(snapshot.key, snapshot.encoded())
                 retired, self._previous, self._current = self._previous, self._current, snapshot
                 self._write_status()
@@ -345,8 +351,10 @@ class Uploader:
             gone = {name for name in lost if name.startswith(CHECKPOINTS)}
             self._current = replace(self._current, parts={k: part for k, part in parts.items() if k not in gone})
             listed = self._previous.objects | self._current.objects | self._uploading
+            # Another run's backup may lie inside this one, under a name such as finetune/.
+            others = tuple(key.partition(store.WRITERS)[0] for key in self._present if f"/{store.WRITERS}" in key)
             for key in self._present.keys() - listed:
-                if store.is_ours(key) and not self._claim.may_be_live(key):
+                if store.is_ours(key) and not key.startswith(others) and not self._claim.may_be_live(key):
                     self._bucket.delete(key)
             return bool(gone) or len(self._seen) < seen
 

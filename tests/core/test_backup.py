@@ -1,9 +1,10 @@
-"""The backup's rules, on runs whose checkpoints are made by hand."""
+"""The backup's rules, on runs whose checkpoints hold random tensors."""
 
 import json
 import shutil
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from mallam.backup.store import BackupError
 from mallam.buckets import Unavailable, open_bucket
 from mallam.config import load_config
 from mallam.errors import RunError, UserError
+from mallam.lease import LeaseLost
 from mallam.pretrain.checkpoints import Checkpoint, Lineage, Reader, list_checkpoints
 from mallam.pretrain.outcomes import GaveUp
 from mallam.report import status
@@ -38,7 +40,7 @@ def quick(monkeypatch, tmp_path):
 class Machine:
     def __init__(self, folder, url, **settings):
         folder.mkdir(exist_ok=True)
-        self.file, self.dir = folder / "run.yaml", folder / "run"
+        self.file, self.dir = folder / "run.yaml", folder / settings.get("run_dir", "run")
         self.file.write_text(json.dumps({"run_dir": "run", "backup": str(url), **settings}))
         self.config = load_config(self.file)
 
@@ -256,6 +258,72 @@ def test_other_shards_and_other_people_s_files_are_left_alone(machine, tmp_path)
     assert first.steps == [10]
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"run_dir": "copy"}, "backup of the run 'run', and this is 'copy'"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"model": {"layers": 3}}, "model.layers was None and is now 3"),
+        ({"train": {}}, "train.lr was 0.001 and is now auto"),
+        ({"dedup": {"threshold": 0.5}}, "dedup.threshold was"),
+    ],
+)
+def test_another_run_with_the_same_backup_is_refused_and_changes_nothing(machine, place, settings, message):
+    own = {"train": {"lr": 0.001}}
+    machine("first", **own).pack().train(10)
+    before, second = files(place), machine("second", **own | settings)
+    with pytest.raises(UserError, match=message):
+        second.train()
+    assert files(place) == before and not second.steps
+
+
+def test_a_run_may_change_its_own_settings_and_its_backup_follows_once_it_has_trained(machine):
+    changed = {"train": {"lr": 0.001}}
+    machine("first", seed=5).pack().train()  # no checkpoint depends on these
+    machine("first").train(10)
+    machine("first", seed=1).train()  # which training would refuse
+    assert machine("second", train={"steps": 5000, "workers": 2}).train().steps == [10]
+    machine("second", **changed).train(20, attempt=2)
+    assert machine("third", **changed).train().steps == [10, 20]
+    assert machine("fourth", run_dir=".", **changed).train().steps == [10, 20]
+    with pytest.raises(UserError, match="backup of the run 'run'"):
+        backup.view(machine("laptop", run_dir="copy").config)
+
+
+def test_a_backup_inside_another_is_left_alone(machine, place):
+    first = machine("first").pack().train(10)
+    machine("inner", place / "finetune").pack().train(30)
+    first.train(20)
+    assert machine("second", place / "finetune").train().steps == [30]
+
+
+def test_a_new_machine_gets_the_inputs_that_it_lacks_even_after_a_cut(machine, monkeypatch):
+    settings = {
+        "model": {"init_from": "base"},
+        "eval": {"tasks": ["quiz.jsonl", "kept.jsonl"]},
+        "finetune": {"data": ["chats", "more/*/*.jsonl"]},
+    }
+    names = ["base/config.json", "quiz.jsonl", "kept.jsonl", "chats/a.jsonl", "chats/in/b.jsonl", "more/x/c.jsonl"]
+    first, second, get = machine("first", **settings), machine("second", **settings), buckets.Bucket.download
+    for name in names:
+        (path := first.file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    first.pack().train(10)
+    (second.file.parent / "kept.jsonl").write_text("newer")
+
+    def cut(self, key, path):
+        if key.endswith("b.jsonl"):
+            raise Unavailable("the line dropped")
+        get(self, key, path)
+
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(buckets.Bucket, "download", cut)
+        second.train()
+    second.train()
+    found = {name: (second.file.parent / name).read_text() for name in names}
+    assert found == {name: name for name in names} | {"kept.jsonl": "newer"}
+
+
 def test_a_bucket_that_is_down_is_not_taken_for_an_empty_one(machine, outage, cli):
     machine("first").pack().train(10)
     outage.set()
@@ -312,6 +380,7 @@ ENDINGS = [
     (SystemExit(75), 75, None),
     (SystemExit(0), 0, None),
     (UserError("a typo"), 2, None),
+    (LeaseLost("another command trains on this machine"), 1, None),
 ]
 
 
@@ -334,6 +403,21 @@ def test_on_end_runs_when_the_run_is_over_and_backed_up(machine, place, monkeypa
     assert (ended.read_text().split() if ended.exists() else []) == [outcome] * {None: 0, "gave_up": 2}.get(outcome, 1)
 
 
+@pytest.mark.parametrize(("name", "outcomes"), [("train", ""), ("finetune", "gave_up\n")])
+def test_on_end_runs_once_after_a_mistake_that_shows_after_training(machine, place, monkeypatch, cli, name, outcomes):
+    def refuse(_):
+        raise UserError("chat 9,000 is broken")
+
+    (ended := place.with_name("ended")).touch()
+    first = machine("first", on_end=f"echo $MALLAM_OUTCOME >> {ended}").pack()
+    stage = SimpleNamespace(check=lambda _: None, why_outdated=lambda _: "it has not run", run=refuse)
+    monkeypatch.setattr(pipeline, "stages_of", lambda *_: [name])
+    monkeypatch.setattr(pipeline, "stage", lambda _: stage)
+    for _ in range(2):
+        assert "chat 9,000" in cli("run", "-c", first.file, status=2).stderr
+    assert ended.read_text() == outcomes
+
+
 def test_on_end_waits_for_a_whole_backup_and_its_own_failure_is_an_error(machine, outage, monkeypatch):
     first = machine("first", on_end="exit 9").pack().train(10)
     monkeypatch.setattr(backup, "FINAL_PATIENCE_S", 0.1)
@@ -344,19 +428,30 @@ def test_on_end_waits_for_a_whole_backup_and_its_own_failure_is_an_error(machine
             pass
 
 
-def test_under_torchrun_only_rank_zero_writes_and_the_others_wait_for_its_restore(machine, monkeypatch):
+def test_under_torchrun_only_rank_zero_writes_and_the_others_wait_for_it_at_both_ends(machine, monkeypatch):
     machine("first").pack().train(10)
     second, found = machine("second"), []
+
+    class OwnUploaders(dict):  # each rank is a process of its own
+        def __contains__(self, _):
+            return False
+
     monkeypatch.setattr(backup, "_is_first_rank", lambda: threading.current_thread() is threading.main_thread())
+
+    monkeypatch.setattr(backup, "_uploaders", OwnUploaders())
 
     def other_rank():
         with backup.session(second.config):
             found.extend(second.steps)
+        found.append(second.held().step)
 
     (thread := threading.Thread(target=other_rank)).start()
-    second.train()
+    with backup.session(second.config):
+        backup.data_is_ready(second.config)
+        wait_until(lambda: found, 30)
+        second.save(20, attempt=2)
     thread.join()
-    assert found == [10]
+    assert found == [10, 20]
 
 
 def test_an_eviction_between_stages_still_uploads_what_is_there(machine, monkeypatch):
