@@ -166,7 +166,7 @@ def _first_rows(file: InputFile, options: ReadOptions) -> list[tuple[str, Any]] 
 
 
 def _problem(file: InputFile, rows: list[tuple[str, Any]] | str, options: ReadOptions) -> str | None:
-    from .readers.formats import how_to_convert
+    from .readers.formats import NotArticle, how_to_convert
     from .readers.rows import to_document
 
     if isinstance(rows, str):
@@ -179,7 +179,8 @@ def _problem(file: InputFile, rows: list[tuple[str, Any]] | str, options: ReadOp
                 raise row
             to_document(row, options, with_meta=False)
         except BadRow as problem:
-            if not isinstance(problem, readers.Skipped):  # a picture is no problem
+            is_other_xml = file.suffix == ".xml" and not isinstance(problem, NotArticle)
+            if is_other_xml or not isinstance(problem, readers.Skipped):  # a picture is no problem
                 return f"{place} cannot be read: {problem}."
     return None
 

@@ -66,12 +66,6 @@ def portable(config: RunConfig, written: Object, file: Path) -> Run:
 
 def _users_own(config: RunConfig, written: Object) -> Object:
     values = config.model_dump(exclude_unset=True, by_alias=True, exclude={"k8s", "ray"}, warnings=False)
-    entries = written.get("sources") or {}
-    entries = entries.values() if isinstance(entries, dict) else entries if isinstance(entries, list) else [entries]
-    # A source's profile is guessed from its files, which may be on the volume only.
-    for source, entry in zip(values.get("sources", {}).values(), filter(None, entries), strict=True):
-        if not (isinstance(entry, dict) and entry.get("profile")):
-            source.pop("profile", None)
     return dict(_only(values, {key: value for key, value in written.items() if key in values}))
 
 

@@ -35,10 +35,14 @@ ROW_FORMATS = {
 PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
 _CODE = "py pyi c h cc cpp hpp cs css js jsx ts tsx go rs java kt scala swift sql r rb php sh lua pl hs dart"
 CODE_SUFFIXES = frozenset(f".{suffix}" for suffix in _CODE.split())
+_CORPUS_SUFFIXES = ("", ".txt", ".md", ".xml", ".pdf", ".warc", ".wet")
+_PROJECT_NOTES = ("licen", "copying", "notice", "readme", "change")
 _LFS_POINTER = b"version https://git-lfs"
 _NEVER_TEXT = ("__pycache__", "node_modules", "__MACOSX")
 # As in news.jsonl.1, c4.json-00001-of-00008 and mswiki-pages-articles1.xml-p1p41242.
 _PIECE_NUMBER = re.compile(r"(\.\d+|-\d+-of-\d+|-p\d+p\d+)$")
+# As wget saves news.csv?download=true and style.css?ver=5.8.1. With --adjust-extension, .html follows the query.
+_QUERY = re.compile(r"\?(?!.*\.(html|pdf|jsonl?|txt)$)[\w-]+=.*", re.IGNORECASE)
 
 
 class BadRow(Exception):
@@ -76,8 +80,9 @@ class InputFile:
 
     @cached_property
     def suffix(self) -> str:
-        """In lower case, and without that of any compression or the number of a piece."""
-        return os.path.splitext(_PIECE_NUMBER.sub("", _uncompressed(self.path.name)))[1].lower()
+        """In lower case, and without that of any compression, a URL's query or the number of a piece."""
+        name = _QUERY.sub("", _uncompressed(self.path.name))
+        return os.path.splitext(_PIECE_NUMBER.sub("", name))[1].lower()
 
     @property
     def folder(self) -> str:
@@ -156,7 +161,7 @@ def plain_bytes(files: Sequence[InputFile]) -> int | None:
 
 
 def mostly_code(files: Sequence[InputFile]) -> bool:
-    """Whether a third or more of the files are programs, which outnumber the pages and outweigh the tables.
+    """Whether a third or more of the files are programs, which outnumber the pages and outweigh the corpus.
 
     A saved site's scripts and styles are not programs, and a corpus often lies beside the script that fetched it.
     """
@@ -167,7 +172,10 @@ def mostly_code(files: Sequence[InputFile]) -> bool:
     if 3 * len(programs) < len(files) or len(programs) <= pages:
         return False
     tables = (file for file in files if file.suffix in ROW_FORMATS and "lock" not in file.path.name)
-    return sum(programs) >= sum(file.size for file in tables)
+    texts = [file for file in files if file.suffix in _CORPUS_SUFFIXES]
+    # A project has documentation too, so text counts for a tenth.
+    text_bytes = sum(file.size for file in texts if not file.path.name.lower().startswith(_PROJECT_NOTES))
+    return sum(programs) >= sum(file.size for file in tables) + text_bytes // 10
 
 
 def _as_text(path: Path | str) -> str:

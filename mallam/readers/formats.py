@@ -13,7 +13,17 @@ from xml.etree import ElementTree
 
 from ..config.sources import ReadOptions
 from ..errors import UserError
-from .files import MAX_ROW_BYTES, PAGE_SUFFIXES, TOO_LARGE, BadRow, InputFile, TextFile, checked, open_text
+from .files import (
+    COMPRESSIONS,
+    MAX_ROW_BYTES,
+    PAGE_SUFFIXES,
+    TOO_LARGE,
+    BadRow,
+    InputFile,
+    TextFile,
+    checked,
+    open_text,
+)
 from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_text, parse_json
 
 _CHUNK = 1 << 20
@@ -31,12 +41,16 @@ _HOW_TO_CONVERT = {
         ".doc .pptx .ppt": "it is an Office document; save it as plain text or PDF",
         ".zip .7z .rar": "it is an archive; unpack it, as with `unzip`, and name the folder",
         ".tar .tgz": "it is a tar archive; unpack it with `tar -xf`, and name the folder",
+        ".arrow .feather .pkl .pickle .sqlite .sqlite3 .db": "it is a binary table; save it as Parquet or JSON lines",
+        ".lz4 .br .lzma": "its compression is not supported; decompress it",
+        ".ipynb": "it is a notebook; save its text as a file, or keep its JSON with `format: text`",
         ".pdf": f"it is a PDF; {_SCRAPE}",
         ".warc .wet": f"it is a web archive; {_SCRAPE}",
         " ".join(PAGE_SUFFIXES): f"it is a web page; {_SCRAPE}, or keep its markup with `format: text`",
     }.items()
     for suffix in suffixes.split()
 }
+_MARKUP_SUFFIXES = (*PAGE_SUFFIXES, ".ipynb")
 _OTHER_XML = "it is XML but not a MediaWiki dump; convert it to JSON lines, or keep its markup with `format: text`"
 _MISNAMED = {
     rb"\{\\rtf": "it is RTF; convert it, as with `pandoc FILE -f rtf -t plain -o FILE.txt`",
@@ -49,11 +63,14 @@ _MISNAMED = {
     rb"\xfd7zXZ": "it is compressed; add .xz to its name",
 }
 _MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _MISNAMED), re.DOTALL)
+_PAGE_START = re.compile(r"\s*((<\?xml[^>]*>|<!--.*?-->)\s*)*+<(!doctype html|html)\b", re.IGNORECASE | re.DOTALL)
+_XML_START = re.compile(r"\s*<(\?xml|svg|rss|feed)\s")
+_PYTHON_START = re.compile(r"\s*\[?\{'[^'\n]+': ")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _BEGINNINGS = {
     "parquet": r"PAR1\x15",
     "jsonl": r'\s*\{[ \t]*"[^\n]*(\}\s*\n\s*\{[ \t]*"|\}\s*\Z|[^\n]{1000}\Z)',
-    "json": rf"\s*\[\s*\{{\s*{_STRING}\s*:",
+    "json": rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:",
     "mediawiki": r"\s*(<\?xml[^>]*>\s*)?<mediawiki\b",
     "wikiextractor": r'<doc id="\d+" [^\n]*title="',
 }
@@ -101,7 +118,7 @@ class Entry(NamedTuple):
 
 def how_to_convert(file: InputFile, options: ReadOptions) -> str | None:
     """What to do with a file whose suffix says that it cannot be read as it is."""
-    if (suffix := file.suffix) in PAGE_SUFFIXES and (options.format != "auto" or options.is_code or file.among_code):
+    if (suffix := file.suffix) in _MARKUP_SUFFIXES and (options.format != "auto" or options.is_code or file.among_code):
         return None
     return _HOW_TO_CONVERT.get(suffix) if options.format in ("auto", "text", "lines", "paragraphs") else None
 
@@ -112,6 +129,9 @@ def likely_format(file: InputFile, opened: TextFile) -> str:
     beginnings = _NAMED if file.suffix else _NAMED + _UNNAMED
     if found := next((format for format, pattern in beginnings if pattern.match(start)), None):
         return found
+    headings = [cell.strip('"\r') for cell in re.split(f"[{_DELIMITERS}](?! )", start.partition("\n")[0][:1000])]
+    if len(headings) > 1 and names_text(headings, None) and all(len(cell.split()) < 3 for cell in headings):
+        return "text" if file.suffix == ".md" else "csv"  # Markdown's tables have bars
     if file.suffix == "" or (file.suffix == ".txt" and file.size > 5_000_000):
         lines = opened.start().strip().splitlines()
         return "lines" if len(lines) >= 100 and all(lines) else "text"
@@ -134,8 +154,25 @@ def _unreadable(file: InputFile, opened: TextFile, options: ReadOptions) -> BadR
             f"{file.path} begins like {format}, but its name does not say so. Set `format: {format}` "
             f"(--format {format}) or rename it. `format: text` keeps it as one document."
         )
-    problem = why_not_text(opened)
-    return (Skipped if file.in_folder else WrongKind)(problem) if problem else None
+    is_code = options.is_code or file.among_code
+    if problem := why_not_text(opened):
+        # A folder's pictures are passed over, but not a file that was meant as text.
+        is_packed_text = file.suffix in ("", *COMPRESSIONS) and _MAGIC.match(opened.head)
+        is_meant = not is_code and (file.suffix == ".txt" or is_packed_text)
+        return (WrongKind if is_meant or not file.in_folder else Skipped)(problem)
+    return _markup(file, opened.start(4096)) if options.format == "auto" and not is_code else None
+
+
+def _markup(file: InputFile, start: str) -> BadRow | None:
+    """Refuses what would be trained on with its tags or its quoting."""
+    keep = "or keep it as it is with `format: text`"
+    if _PAGE_START.match(start):
+        return WrongKind(f"it is a web page; add .html to its name, for `mallam scrape` to read, {keep}")
+    if _PYTHON_START.match(start):
+        return WrongKind(f"it holds rows as Python prints them; write each with json.dumps to a .jsonl file, {keep}")
+    if _XML_START.match(start):
+        return (Skipped if file.in_folder else WrongKind)(_OTHER_XML)
+    return None
 
 
 def text_entries(file: InputFile, options: ReadOptions) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ from .warc import warc_batches
 MAX_FILE_BYTES = 200_000_000
 _BATCH_BYTES = 16 << 20
 _BATCH_PAGES = 250
+_SAVED_TYPES = {**PAGE_TYPES, ".php": PAGE_TYPES[".html"]}  # among saved pages, it holds what the server sent
 
 
 def file_batches(name: str, source: Source, files: list[InputFile]) -> Iterator[Batch]:
@@ -60,7 +61,7 @@ class _PageFiles(Batch):
         return self.tables(row for page in pages for row in self._rows(page, templates))
 
     def _page(self, file: InputFile) -> Page:
-        if file.suffix not in PAGE_TYPES:
+        if file.suffix not in _SAVED_TYPES:
             return Page(file.name, b"")
         with open_bytes(file.path) as content:
             body = b"".join(itertools.islice(iter(lambda: content.read(1 << 20), b""), 1 + (MAX_FILE_BYTES >> 20)))
@@ -69,7 +70,7 @@ class _PageFiles(Batch):
                 body = body.decode(encoding).encode()
             except UnicodeError as error:
                 raise UserError(f"{file.path} is not valid {encoding} ({error}). Correct `encoding`.") from None
-        return Page(file.name, body, PAGE_TYPES[file.suffix])
+        return Page(file.name, body, _SAVED_TYPES[file.suffix])
 
     def _rows(self, page: Page, templates: Templates) -> Iterator[Row]:
         if not page.content_type:

@@ -224,3 +224,51 @@ def test_many_small_files_share_a_block(tmp_path, suffix, length):
     rows = block.read()
     assert rows.documents["id"].to_pylist() == [f"{number:02}:1" for number in range(40) if number != 7]
     assert list(rows.skipped_at) == [7]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "remedy"),
+    [
+        ("excel.txt", "url\tteks\r\nu\tSatu.\r\n".encode("utf-16"), "`format: csv`"),
+        ("news.csv.bak", b'"id","content"\n1,Satu.\n', "`format: csv`"),
+        ("news.json.nested", json.dumps({"data": ROWS}, indent=2).encode(), "`format: json`"),
+        ("printed.txt", b"{'url': 'u', 'text': 'Satu.'}\n", "json.dumps"),
+        ("berita", b"<!-- cached -->\n<!DOCTYPE html><p>Satu.", "add .html"),
+        ("view.aspx?id=3", b"<html lang=ms><p>Satu.", "add .html"),
+        ("wide.txt", "Satu dua.".encode("utf-16-le"), "utf-16-le"),
+        ("news.jsonl.gz?download=true", gzip.compress(b'{"text": "Satu."}\n'), "add .gz"),
+        ("download", b"%PDF-1.7\n", "add .pdf"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_misnamed_file_in_a_folder_is_neither_kept_raw_nor_passed_over(tmp_path, name, content, remedy):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=remedy):
+        texts_in(tmp_path)
+
+
+def texts_in(folder):
+    return [text for block in blocks(find_files([folder]), "s") for text in block.read().documents["text"].to_pylist()]
+
+
+def test_a_query_in_a_name_does_not_hide_its_suffix(tmp_path):
+    names = {"a.csv?download=true": ".csv", "b.css?ver=5.8.1": ".css", "c.php?id=3.html": ".html", "d?.txt": ".txt"}
+    for name in names:
+        (tmp_path / name).touch()
+    assert {file.path.name: file.suffix for file in find_files([tmp_path])} == names
+
+
+@pytest.mark.parametrize("name", ["fetch.ipynb", "data-00000-of-00001.arrow", "news.sqlite"])
+def test_a_notebook_or_a_binary_table_beside_the_text_is_left_out_with_a_warning(tmp_path, capsys, name):
+    (tmp_path / "a.txt").write_text("Teks, isi, makna")
+    (tmp_path / "logo.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg"/>')
+    (tmp_path / name).write_text('{\n "cells": []\n}')
+    assert texts_in(tmp_path) == ["Teks, isi, makna"]
+    assert f"{name} is not read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "is_code"), [("corpus.txt", False), ("wiki.xml", False), ("LICENSE", True)])
+def test_a_script_does_not_make_the_corpus_beside_it_code(tmp_path, name, is_code):
+    (tmp_path / "fetch.py").write_text("import requests\n")
+    (tmp_path / name).write_text("Satu dua tiga. " * 100)
+    assert {file.among_code for file in find_files([tmp_path])} == {is_code}
