@@ -150,7 +150,7 @@ class Pages:
 
     def _after(self, values: NDArray[np.int64] | NDArray[np.bool_]) -> NDArray[np.int64]:
         """For each line, the sum of the values of its page's later lines."""
-        sums = np.cumsum(values)
+        sums = np.cumsum(values, dtype=np.int64)
         return np.asarray(sums[self.lines.offsets[self.owners + 1] - 1] - sums)
 
     def _before(self, values: NDArray[np.int64] | NDArray[np.bool_]) -> NDArray[np.int64]:

@@ -131,9 +131,8 @@ def learn_scorer(
 
 def _set_limit(scorer: Scorer, source: str, penalties: NDArray[np.float64], if_noisy: NDArray[np.float64]) -> None:
     """Where much is clear junk and much is doubtful, the doubtful is junk too. The limit then nears the best texts."""
-    doubtful = np.sum((if_noisy > _CLEAR_JUNK / 2) & (if_noisy <= _CLEAR_JUNK)) / max(
-        np.sum(if_noisy <= _CLEAR_JUNK), 1
-    )
+    rest = if_noisy[if_noisy <= _CLEAR_JUNK]
+    doubtful = np.count_nonzero(rest > _CLEAR_JUNK / 2) / max(len(rest), 1)
     noise = np.interp(np.mean(penalties > _CLEAR_JUNK), _JUNK_SHARES, (0, 1)) * np.interp(
         doubtful, _DOUBTFUL_SHARES, (0, 1)
     )
@@ -216,7 +215,7 @@ def _signals(measures: Measures, rows: NDArray[np.int64], model: Model | None) -
         repeats(measures.hashes, firsts, words, np.full(len(rows), 3)) - _TITLE_WORDS
     )  # which may recur
     counts[:, _SYMBOLS], counts[:, _STOPS] = measures.symbols[rows], measures.stops[rows]
-    return counts.clip(0) / words.clip(1)[:, None]
+    return np.asarray(counts.clip(0) / words.clip(1)[:, None])
 
 
 @njit(nogil=True, cache=True, **UNCOUNTED)
@@ -231,9 +230,9 @@ def _count(
     for text in range(len(firsts)):
         since_common = capitals = gaps = unknown = names = commons = 0
         for word in hashes[firsts[text] : firsts[text] + words[text]]:
-            entry, kind = np.int64(table[word >> _SLOT]), np.int64(word & np.uint64(3))
+            entry, kind = np.int64(table[word >> _SLOT]), int(np.int64(word & np.uint64(3)))
             known = entry | 1 == np.int64(np.uint32(word >> _CHECK)) | 1
-            common = known & entry
+            common = int(np.int64(known & entry))
             since_common, capitals = (since_common + 1) * (1 - common), (capitals + 1) * (kind & 1)
             gaps, names, commons = gaps + (since_common > gap), names + (capitals > 1), commons + common
             unknown += (kind == 0) & (not known)
