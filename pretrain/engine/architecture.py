@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from mallam import buckets
 from mallam.config import RunConfig
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
@@ -245,8 +246,11 @@ def download_base(folder: Path, *, with_weights: bool) -> None:
 
     files = ["*.json", "*.jinja", "model*.safetensors", "README.md"] if with_weights else ["config.json"]
     try:
-        snapshot_download(name, local_dir=folder, allow_patterns=files, ignore_patterns=["*/*"])
-    except Exception as error:  # the Hub's client and its HTTP library share no base class
+        buckets.request(
+            f"hf://{name}",
+            lambda: snapshot_download(name, local_dir=folder, allow_patterns=files, ignore_patterns=["*/*"]),
+        )
+    except (FileNotFoundError, UserError) as error:  # a passing fault is retried, and then ends with status 75
         cause = str(error).strip().partition("\n")[0][:300]
         raise UserError(
             f"model.init_from: cannot download {name} from the Hub ({cause}). Check the name, and HF_TOKEN for a gated "

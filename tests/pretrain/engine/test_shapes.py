@@ -151,6 +151,8 @@ def test_only_a_hub_name_is_downloaded_and_only_once(tmp_path, monkeypatch):
 
     def download(name, local_dir, allow_patterns, **_):
         asked.append((name, "model*.safetensors" in allow_patterns))
+        if len(asked) == 1:
+            raise ConnectionResetError("a passing fault")
         save_base("qwen2", local_dir)
 
     def check(init_from):
@@ -165,7 +167,7 @@ def test_only_a_hub_name_is_downloaded_and_only_once(tmp_path, monkeypatch):
             check(mistyped)
     assert asked == []
     assert check("hf://Someone/Tiny") == check("hf://Someone/Tiny")
-    assert asked == [("Someone/Tiny", False), ("Someone/Tiny", True)]
+    assert asked == [("Someone/Tiny", False)] * 2 + [("Someone/Tiny", True)]
 
 
 def test_a_missing_folder_missing_weights_and_another_tokenizer_are_found_before_training(tmp_path):
