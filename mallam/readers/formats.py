@@ -1,5 +1,6 @@
 """Cuts the formats that must be read from their start into rows: JSON, CSV, text and Wikipedia dumps."""
 
+import ast
 import contextlib
 import csv
 import html
@@ -24,7 +25,7 @@ from .files import (
     checked,
     open_text,
 )
-from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_text, parse_json
+from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_text, parse_json, without_surrogates
 
 _CHUNK = 1 << 20
 _PARSED_WHOLE = 4 << 20
@@ -65,6 +66,7 @@ _MISNAMED = {
 _MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _MISNAMED), re.DOTALL)
 _PAGE_START = re.compile(r"\s*((<\?xml[^>]*>|<!--.*?-->)\s*)*+<(!doctype html|html)\b", re.IGNORECASE | re.DOTALL)
 _XML_START = re.compile(r"\s*<(\?xml|svg|rss|feed)\s")
+_ENCODED_ROW = re.compile(r'\[?\s*\{\s*"[^"\n]+": ?.*\}\s*\]?', re.DOTALL)
 _PYTHON_START = re.compile(r"\s*\[?\{'[^'\n]+': ")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _BEGINNINGS = {
@@ -107,7 +109,9 @@ class Entry(NamedTuple):
 
     def record(self) -> Any:
         if isinstance(self.value, bytes):
-            return parse_json(self.value)
+            if isinstance(row := parse_json(self.value), str) and _ENCODED_ROW.fullmatch(row):
+                raise BadRow("it is JSON inside a JSON string, as from json.dump(json.dumps(row)); encode it only once")
+            return row
         if isinstance(self.value, BadRow):
             raise self.value
         return self.value() if callable(self.value) else self.value
@@ -444,7 +448,9 @@ def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iter
         header = next(rows)
         record_of, line = _under_header(header, options.text_field), above + rows.line_num + 1
         for cells in rows:
-            if any(cell.strip() for cell in cells) and (cells != header or len(header) == 1):
+            if len(header) > 1 and cells[:1] and cells[0] in header and sorted(cells) == sorted(header):
+                record_of = _under_header(cells, options.text_field)  # an appended table, perhaps in another order
+            elif any(cell.strip() for cell in cells):
                 count += 1
                 place = f"{file.name}, line {line}"
                 yield Entry(place, f"{file.id_prefix}:{count}", record_of(cells), sum(map(len, cells)))
@@ -455,23 +461,34 @@ def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iter
         raise UserError(f"{file.path}, line {line}: {error}. {remedy}") from None
 
 
-def _under_header(header: list[str], text_field: TextField) -> Callable[[list[str]], dict[str, str] | BadRow]:
+def _under_header(header: list[str], text_field: TextField) -> Callable[[list[str]], dict[str, Any] | BadRow]:
     titled, names = [bool(cell.strip()) for cell in header], list[str]()
     for column, name in enumerate((checked(cell).strip() for cell in header), 1):
         names.append(name if name and name not in names else f"{name or 'column'}_{column}")
+    texts = [name for name in names if names_text([name], text_field)]
 
-    def record(cells: list[str]) -> dict[str, str] | BadRow:
+    def record(cells: list[str]) -> dict[str, Any] | BadRow:
         count = len(cells)
         if any(cell.strip() for cell in cells[len(names) :]) or (count == 1 and sum(titled) > 1):
             return BadRow(f"it has {count} cells under {len(names)} headings; quote text that holds a separator")
         if any(titled[count:]) and names_text([names[count - 1]], text_field):
             return BadRow(f"it ends after its text, with {count} of {len(names)} cells; quote text with a line break")
         try:
-            return {name: checked(cell) for name, kept, cell in zip(names, titled, cells, strict=False) if kept or cell}
+            row = {name: checked(cell) for name, kept, cell in zip(names, titled, cells, strict=False) if kept or cell}
         except BadRow as problem:
             return problem
+        return row | {name: _paragraphs_in(row[name]) for name in texts if name in row}
 
     return record
+
+
+def _paragraphs_in(cell: str) -> str | list[str]:
+    """pandas and `csv` write a list of paragraphs as Python prints it."""
+    if cell.startswith(("['", '["', "[]")) and cell.endswith("]"):
+        with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            if isinstance(items := ast.literal_eval(cell), list) and all(isinstance(item, str) for item in items):
+                return [without_surrogates(item) for item in items]
+    return cell
 
 
 # Wikipedia

@@ -155,6 +155,9 @@ def _take_text(rest: dict[str, Any], names: Names, options: ReadOptions) -> dict
         turns = _stored(rest.pop(names.messages))
         document = {"messages": turns or None, "text": chat_text(turns)}
     if names.text:
+        urls, texts = rest.get(names.url or "url"), rest[names.text]
+        if isinstance(urls, list) and len(urls) > 1 and isinstance(texts, list):
+            raise BadRow(f"it lists {len(urls)} URLs and {len(texts)} texts; save each page as a row of its own")
         text = _text(rest.pop(names.text), names.text)
     elif found := [(value, path) for path in paths_of(options.text_field) for value in take_path(rest, path)]:
         text = _paragraphs([_text(value, path) for value, path in found])

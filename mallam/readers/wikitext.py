@@ -35,7 +35,7 @@ _LEFT_OVER = [
     (r"(?<=\S)[ \t]{2,}", " "),
     (r"(?<=\w) (?=[,.]\s)", ""),
     (r"(?m)^[ \t]*-?[ \t,.;:]*$|[ \t]+$", ""),  # a list item that held only a template
-    (r"(?m)^- +", "- "),
+    (r"(?m)^(- +)+", "- "),  # a nested item has a mark for each level
 ]
 
 

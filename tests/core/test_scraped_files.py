@@ -272,3 +272,29 @@ def test_a_script_does_not_make_the_corpus_beside_it_code(tmp_path, name, is_cod
     (tmp_path / "fetch.py").write_text("import requests\n")
     (tmp_path / name).write_text("Satu dua tiga. " * 100)
     assert {file.among_code for file in find_files([tmp_path])} == {is_code}
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (json.dumps(ROWS), "only once"),
+        ([json.dumps(row) for row in ROWS], "only once"),
+        ({"url": ["a", "b", "c"], "text": ["Satu.", "Dua."]}, "3 URLs and 2 texts"),
+        ({"site": "x", "url": ["a", "b"], "text": ["Satu.", "Dua."]}, "2 URLs and 2 texts"),
+    ],
+)
+def test_rows_that_were_saved_wrongly_do_not_become_one_text(tmp_path, value, cause):
+    (tmp_path / "a.json").write_text(json.dumps(value))
+    with pytest.raises(UserError, match=cause):
+        texts_in(tmp_path)
+
+
+def test_a_list_of_paragraphs_in_a_cell_and_an_appended_table_in_another_order(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "url,text\nu,\"['Satu.', 'Dua\\xa0kali.']\"\nu,[]\ntext,url\nTiga.,u\n['Empat'] [1],u\n"
+    )
+    assert texts_in(tmp_path) == ["Satu.\n\nDua\xa0kali.", "Tiga.", "['Empat'] [1]"]
+
+
+def test_a_nested_list_item_has_one_mark():
+    assert Wiki().prose("# Satu\n## Dua") == "- Satu\n- Dua"

@@ -6,7 +6,7 @@ from mallam.config import load_config
 from mallam.config.load import SAVED_CONFIG, save_config
 from mallam.config.sources import Source
 from mallam.errors import UserError
-from mallam.url_keys import without_keys
+from mallam.url_keys import UrlKeys, without_keys
 
 KEY = "k3yAbc/12+345xyz"
 SENT = "k3yAbc%2F12%2B345xyz"
@@ -63,3 +63,20 @@ def test_a_refusal_does_not_repeat_the_key(tmp_path, setting):
     with pytest.raises(UserError) as refusal:
         load_config(tmp_path / "run.yaml", [f"sources.news.{setting}"])
     assert "rahsia" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("query", "is_key"),
+    [
+        ("key=abcdefghijklmnopqrstuvwxyz", True),
+        ("auth[token]=a1b2c3d4e5", True),
+        ("auth%5Btoken%5D=a1b2c3d4e5", True),
+        ("client_id=a1b2c3d4e5f6a7b8c9d0", True),
+        ("code=Ab3dEf9hIjKl0MnOpQrStUvWxYz==", True),
+        ("code=MYR2024", False),
+        ("code=akta-pendidikan-1996-pindaan", False),
+        ("api=v2", False),
+    ],
+)
+def test_keys_under_rarer_names(query, is_key):
+    assert (query not in UrlKeys().collect(f"https://example.my/?{query}")) == is_key

@@ -54,8 +54,10 @@ def test_pages_beside_the_script_that_fetched_them_are_extracted(run):
     (folder / "fetch.py").write_text("import urllib.request\n" * 20)
     for name in ("satu", "dua"):
         (folder / f"{name}.html").write_text(f"<html><body><p>Berita {name}.</p></body></html>")
+    (folder / "view.php?id=3").write_text("<html><body><p>Berita tiga.</p></body></html>")
+    (folder / "empat.html?page=2").write_text("<html><body><p>Berita empat.</p></body></html>")
     run("saved")
-    assert run.texts() == {"saved/dua.html": "Berita dua.", "saved/satu.html": "Berita satu."}
+    assert sorted(run.texts().values()) == ["Berita dua.", "Berita empat.", "Berita satu.", "Berita tiga."]
 
 
 def test_a_source_within_a_stage_s_own_folder_is_refused(run):
