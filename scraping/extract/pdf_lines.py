@@ -175,7 +175,8 @@ def _widen_clusters(page: Any, handle: Any, lines: list[Line]) -> None:
         elif owner:
             (line, position), (left, _, right, _) = owner, drawn.get_bounds()
             glyph = line.glyphs[position]
-            if right > left and max(left - glyph.right, glyph.left - right) < line.em / 2:
+            is_mark_of_another = any(g is not glyph and g.left <= left and right <= g.right for g in line.glyphs)
+            if right > left and not is_mark_of_another and max(left - glyph.right, glyph.left - right) < line.em / 2:
                 glyph.left, glyph.right = min(glyph.left, left), max(glyph.right, right)
                 for following in (
                     line.glyphs[position + 1 : position + 2] if not _RIGHT_TO_LEFT.search(glyph.text) else ()

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unicodedata import normalize
 
 import pypdfium2
 import pytest
@@ -143,6 +144,7 @@ LANGUAGES = {
 BY_CHROMIUM = {
     "thai": (FONTS / "noto/NotoSansThai-Regular.ttf", "ชาวบ้านที่ศาลาในเช้าวันเสาร์ เพื่อหารือเรื่องข้ามแม่น้ำ"),
     "hindi": (FONTS / "noto/NotoSansDevanagari-Regular.ttf", "राष्ट्र की स्त्री और लक्ष्मी ने बच्चों को किताबें दीं।"),
+    "vowelled": (LATIN, "بِسْمِ اللَّهِ الرَّحْمَٰنِ الرَّحِيمِ الْحَمْدُ لِلَّهِ رَبِّ الْعَالَمِينَ."),
     "raised": (LATIN, "Hadiah 1<sup>st</sup>, bernilai 10<sup>6</sup> ringgit."),
     "raised-arabic": (NASKH, "بلغت التكلفة 10<sup>6</sup> دينار في هذه السنة."),
 }
@@ -193,7 +195,9 @@ def test_pdfs_by_chromium_give_their_text_back(tmp_path):
         one = pypdfium2.PdfDocument.new()
         one.import_pages(pypdfium2.PdfDocument(tmp_path / "all.pdf"), [number])
         one.save(tmp_path / "one.pdf")
-        assert pdf_text((tmp_path / "one.pdf").read_bytes()) == re.sub("</?sup>", "", text.replace(">6<", ">⁶<"))
+        expected = re.sub("</?sup>", "", text.replace(">6<", ">⁶<"))
+        # Two marks on one letter mean the same in either order.
+        assert normalize("NFC", pdf_text((tmp_path / "one.pdf").read_bytes())) == normalize("NFC", expected)
 
 
 def test_rows_of_figures_and_numbered_headings_at_a_pages_edge_are_not_running_heads():
