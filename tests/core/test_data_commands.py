@@ -9,7 +9,7 @@ import pytest
 import mallam
 from mallam import sinks
 from mallam.dedup import clean, dedup
-from mallam.scraping import freshness, scrape
+from mallam.scraping import scrape, stage
 from mallam.shards import read_catalog
 from mallam.tokenizer import bpe, pack, train_tokenizer
 from tests.dedup.cleaning.samples import article, read_rows, write_rows
@@ -102,8 +102,8 @@ def test_a_weeks_files_in_a_folder_are_packed_for_a_run_in_progress(tmp_path, mo
     mallam.run(config, until="pack")
     train_a_little(config.data_dir, config.run_dir)
     write_rows(folder / "week-2.jsonl", pages[20:])
-    listings, find_files = [], freshness.find_files
-    monkeypatch.setattr(freshness, "find_files", lambda *a, **k: listings.append(a) or find_files(*a, **k))
+    listings, find_files = [], stage.find_files
+    monkeypatch.setattr(stage, "find_files", lambda *a, **k: listings.append(a) or find_files(*a, **k))
     assert mallam.run(config, until="pack") == ["scrape", "clean", "dedup", "pack"]
     assert read_catalog(config.data_dir / "shards").sources["news+1"].train.documents == 10
     assert len(listings) == 1
