@@ -179,7 +179,7 @@ def moves_the_loss(changes: Mapping[str, Any]) -> bool:
 def _logged_recipe(config: RunConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     """The recipe of a checkpoint of the first release, which recorded the `auto`s only in its attempt's start event."""
     starts = (event for event in runlog.read_events(config.run_dir) if event["event"] == "start")
-    logged = next((event["settings"] for event in starts if event["attempt"] == checkpoint.attempt), {})
+    logged: dict[str, Any] = next((event["settings"] for event in starts if event["attempt"] == checkpoint.attempt), {})
     manifest = checkpoint.manifest
     saved = {key: manifest["settings"].get(f"train.{key}", default) for key, default in RECIPE.items()}
     known = logged | {"optimizer": manifest["optimizer"]}
