@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mallam.buckets import Unavailable
 from mallam.config.sources import Source
 from mallam.documents import DROPPED_SCHEMA, from_rows
 from mallam.errors import RunError, UserError, nearest_hint
@@ -203,6 +204,6 @@ def _explained(source: Source) -> Iterator[None]:
                 f"Cannot read the dataset {source.dataset}: {error}. Check its name, `subset`, `split` and `folders`; "
                 "a gated dataset needs HF_TOKEN."
             ) from error
-        raise RunError(
+        raise (Unavailable if _is_transient(error) else RunError)(
             f"Streaming {source.dataset} failed: {error}. Run the same command to go on from the last finished part."
         ) from error

@@ -161,8 +161,9 @@ def test_a_busy_hub_is_asked_again_and_never_called_missing(busy_hub, monkeypatc
     busy_hub.failures = [status] * 100
     with monkeypatch.context() as impatient:
         impatient.setattr(hub, "_RETRY_SECONDS", 0)
-        with pytest.raises(RunError, match="Run the same command"):
+        with pytest.raises(RunError, match="Run the same command") as failure:
             list(hub.dataset_batches("s", source, {}))
+    assert failure.value.exit_status == 75
     busy_hub.failures = [status] * 15
     (batch,) = hub.dataset_batches("s", source, {})
     assert batch.read().documents["text"].to_pylist() == ["Satu", "Dua"]
