@@ -32,14 +32,14 @@ def join_process_group(device: str = "auto", timeout: timedelta = _TIMEOUT) -> N
             raise RunError(str(error)) from error
     if "RANK" in os.environ:
         shared, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = fresh_store(shared, rank, size)
+        store = fresh_store(shared, rank, size, timeout)
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", next(n for n in psutil.net_if_addrs() if n.startswith("lo")))
         store, rank, size = dist.HashStore(), 0, 1
     dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def fresh_store(shared: dist.Store, rank: int, size: int) -> dist.Store:
+def fresh_store(shared: dist.Store, rank: int, size: int, timeout: timedelta = _TIMEOUT) -> dist.Store:
     """Agrees on a part of the store that no earlier group has used.
 
     torchrun keeps its store across restarts, with the dead ranks' addresses in it, and each of its agents counts
@@ -51,7 +51,7 @@ def fresh_store(shared: dist.Store, rank: int, size: int) -> dist.Store:
         store.wait([f"{number}/rank-{other}" for other in range(1, size)])
         store.set(f"{number}/complete", "yes")
     else:
-        number, deadline = 0, time.monotonic() + shared.timeout.total_seconds()
+        number, deadline = 0, time.monotonic() + timeout.total_seconds()
         while not store.check([f"{number}/complete"]):
             if time.monotonic() > deadline:
                 raise RunError(f"The group of {size} ranks did not form. Check that every rank was started.")

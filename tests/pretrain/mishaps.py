@@ -81,7 +81,7 @@ def note_live_engines(job, step):
 
 
 def note_gpus(job):
-    note = [os.environ["LOCAL_RANK"], os.environ["CUDA_VISIBLE_DEVICES"]]
+    note = [os.environ["LOCAL_RANK"], ",".join(sorted(os.environ["CUDA_VISIBLE_DEVICES"].split(",")))]
     (job.task.config.run_dir / f"gpus-{os.environ['RANK']}").write_text(json.dumps(note))
     while sum(bool(path.read_text()) for path in job.task.config.run_dir.glob("gpus-*")) < 2:
         time.sleep(0.05)  # the first rank to fail ends the other
