@@ -40,6 +40,8 @@ def wanted_fingerprint(
     stored = read_manifest(folder) if has_checkpoints(config.run_dir) else None
     if stored and stored.fingerprint.inputs == fingerprint.inputs:
         old = {key: value for key, value in stored.fingerprint.settings.items() if key != RULES}
+        if stage == "clean" and RULES not in stored.fingerprint.settings and config.clean.redact == ():
+            old["clean"] = {"redact": []} | old["clean"]  # the default of version 1, which its fingerprints omit
         old = _without_new_defaults(old, fingerprint.settings, (section or config).model_dump(mode="json"))
         if not fingerprint.changes_since(replace(fingerprint, settings=old)):
             return stored.fingerprint

@@ -41,6 +41,13 @@ def test_it_keeps_its_data_and_says_once_what_a_new_run_would_do(folder, cli):
     assert second.stdout.strip() == "Everything is up to date." and "up to date" in first.stdout
 
 
+def test_stating_its_releases_default_is_no_change_and_asking_for_redaction_is_one(folder, cli):
+    """That release's config.resolved.yaml states `redact: []`."""
+    command = ("run", "-c", folder / "run.yaml", "--dry-run", "--set")
+    assert "Everything is up to date." in cli(*command, "clean.redact=[]").stdout
+    assert "clean.redact changed" in cli(*command, "clean.redact=[email]", status=2).stderr
+
+
 def test_without_its_checkpoints_the_data_is_made_by_the_new_rules(folder, cli):
     shutil.rmtree(folder / "train")
     listed = cli("run", "-c", folder / "run.yaml", "--dry-run", "--until", "dedup").stdout.splitlines()[1:]
