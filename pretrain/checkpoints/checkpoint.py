@@ -176,6 +176,9 @@ class Lineage:
     """Set by a rollback: no later step counts."""
     rollbacks: tuple[Rollback, ...] = ()
     forked_from: str | None = None
+    """`--from` as it was typed."""
+    forked_run: str | None = None
+    """The folder of that run, relative to this one's."""
 
     def holds(self, step: int, attempt: int) -> bool:
         if self.abandoned_after is not None and step > self.abandoned_after:

@@ -205,7 +205,8 @@ def fork(config: RunConfig, fence: Fence, origin: str, source: Checkpoint) -> No
     for name in source.manifest["files"]:
         _link_or_copy(source.path / name, copy.path / name)
     rollbacks = Lineage.from_json(source.manifest["line"]).rollbacks
-    lineage = Lineage(fence.attempt, ((0, source.step),), source.step, None, rollbacks, origin)
+    parent = os.path.relpath((source.path / "../../..").resolve(), config.run_dir)
+    lineage = Lineage(fence.attempt, ((0, source.step),), source.step, None, rollbacks, origin, parent)
     fence.check()
     copy.commit(source.manifest | {"attempt": 0, "reason": "fork", "line": lineage.to_json()})
     write_lineage(config.run_dir, lineage)

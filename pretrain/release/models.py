@@ -105,12 +105,16 @@ def run_of_checkpoint(folder: Path) -> RunConfig | None:
 
 
 def _forked_from(run: RunConfig) -> RunConfig | None:
-    """`train --from` was given a checkpoint's folder, or RUN:STEP with a run file or folder."""
-    if (origin := read_lineage(run.run_dir).forked_from) is None:
+    lineage = read_lineage(run.run_dir)
+    if lineage.forked_run:
+        return stored_run((run.run_dir / lineage.forked_run).resolve())
+    if lineage.forked_from is None:
         return None
-    if expand_home(origin).is_dir():
-        return run_of_checkpoint(expand_home(origin))
-    path = expand_home(origin.rpartition(":")[0]).resolve()
+    # The first release stored only what was typed: RUN:STEP with a run file or folder, or a checkpoint's folder.
+    name, _, step = lineage.forked_from.rpartition(":")
+    if not (name and step.isdecimal()):
+        return run_of_checkpoint(expand_home(lineage.forked_from))
+    path = expand_home(name).resolve()
     return load_config(path) if path.is_file() else stored_run(path)
 
 

@@ -6,10 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from mallam import pipeline
+from mallam import pipeline, runlog
+from mallam.lease import Lease
 from mallam.pretrain import evaluate
-from mallam.pretrain.checkpoints import find_checkpoint
+from mallam.pretrain.checkpoints import find_checkpoint, find_origin, fork
 from mallam.pretrain.evaluation import evaluator, stage
+from mallam.pretrain.evaluation.texts import file_passages, unseen_passages
+from mallam.pretrain.release.models import checkpoint_model
 from mallam.report import write_report
 from tests.pretrain.release.runs import CONTEXT, PLANTED, articles, new_run, write_rows
 
@@ -189,6 +192,22 @@ def test_no_model_is_scored_on_text_that_it_trained_on(run, tmp_path, cli, docum
     assert record["sources"]["baru"]["documents"] >= 5 and f"{run.dir} trained on them" in told.stderr
     seen = write_rows(tmp_path / "seen.jsonl", [row for row in articles("berita") if PLANTED in row["text"]][:1])
     assert "trained on all the text" in cli("eval", "--model", run.dir, "--text", seen, status=2).stderr
+
+
+@pytest.mark.parametrize("origin", ["run:20", "run/train/checkpoints/step-20-a1"])
+def test_a_fork_is_not_scored_on_text_that_its_parent_trained_on(run, tmp_path, monkeypatch, origin):
+    """Also from another working folder, and once the parent has pruned that checkpoint."""
+    config = new_run(tmp_path / "forks" / "fork", ".", tmp_path).config
+    shutil.copytree(run.dir / "tokenizer", config.data_dir / "tokenizer")
+    monkeypatch.chdir(tmp_path)
+    with Lease(runlog.folder(config.run_dir)) as lease:
+        fork(config, lease.fence, origin, find_origin(origin))
+    monkeypatch.chdir(config.run_dir)
+    find_checkpoint(run.dir, 20).remove()
+    fresh = {"text": " ".join(f"kata{n}" for n in range(30))}
+    passages = file_passages([write_rows(tmp_path / "text.jsonl", [next(articles("berita")), fresh])])
+    model = checkpoint_model(config, find_checkpoint(config.run_dir))
+    assert [passage.text for passage in unseen_passages(passages, [model])] == [fresh["text"]]
 
 
 def test_a_continued_model_is_scored_beside_its_base_and_its_card_names_it(run, tmp_path, cli):
