@@ -201,6 +201,8 @@ def run(config: RunConfig, until: str | None = None) -> list[str]:
         for name in names:
             if name == "train":
                 backup.data_is_ready(config)
+                if done and "finetune" in names:
+                    stage("finetune").check(config)  # the tokenizer's template is known now, and no GPU is paid for yet
             if stage(name).why_outdated(config) is not None:
                 try:
                     stage(name).check(config)  # again, now that its inputs exist

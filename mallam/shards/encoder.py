@@ -40,10 +40,10 @@ class ChatRefused(UserError):
 
 
 class Encoder:
-    """The reference encoder of a tokenizer folder."""
+    """The reference encoder of a tokenizer folder. `default_template` serves if the folder has no chat template."""
 
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Path | str, default_template: str | None = None) -> None:
+        self.folder, self._default_template = Path(folder), default_template
         self.vocabulary = read_vocabulary(self.folder)
         self.definition = (self.folder / "tokenizer.json").read_text(encoding="utf-8")
 
@@ -159,7 +159,7 @@ class Encoder:
     def _render(self, messages: Messages, tools: Any, prompt: bool = False) -> str:
         from jinja2 import TemplateError
 
-        if not self.has_chat_template:
+        if not (self._default_template or self.has_chat_template):
             raise UserError(f"The tokenizer in {self.folder} has no chat template. Add a chat_template.jinja.")
         try:
             return str(
@@ -184,7 +184,9 @@ class Encoder:
     def _template(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        return PreTrainedTokenizerFast.from_pretrained(self.folder, local_files_only=True)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder, local_files_only=True)
+        tokenizer.chat_template = tokenizer.chat_template or self._default_template
+        return tokenizer
 
     @cached_property
     def special_tokens(self) -> re.Pattern[str]:

@@ -36,6 +36,10 @@ _MOST_HELD_OUT = 1000
 _ROWS_CHECKED_FIRST = 1000
 _WINDOW_TOKENS = 4_000_000  # packed together, which bounds the memory
 _TOOL_ROLES = ("observation", "function")
+_REMEDIES = {
+    "too_long": "Raise finetune.context.",
+    "not_in_template": "Change the chats to suit the template, or tune a base whose template takes them.",
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,11 @@ class Dropped:
 def check_first_rows(settings: FinetuneConfig) -> None:
     for entry in islice(_entries(settings), _ROWS_CHECKED_FIRST):
         _read(entry, settings)
+
+
+def check_one_is_usable(config: RunConfig, tokenizer: Path, context: int) -> None:
+    """Reads only up to the first chat that this tokenizer's template takes and that fits."""
+    _Packer(config, Encoder(tokenizer, CHAT_TEMPLATE), context).check_one_is_usable()
 
 
 def pack_chats(lease: Lease, config: RunConfig, base: Path, context: int, fingerprint: Fingerprint) -> None:
@@ -101,22 +110,15 @@ class _Packer:
 
     def usable_chats(self, dropped_file: BinaryIO) -> Iterator[Chat]:
         with Progress("encoding", unit="chats") as progress:
-            for entry in _entries(self._settings):
-                read = _read(entry, self._settings)
-                outcome = read if isinstance(read, Dropped) else self._encode(entry, *read)
+            for outcome in self._outcomes():
                 progress.advance()
                 if isinstance(outcome, Dropped):
-                    self._dropped[outcome.reason] += 1
-                    self._first_dropped = self._first_dropped or outcome
                     dropped_file.write(orjson.dumps(asdict(outcome)) + b"\n")
                 else:
-                    self._kept += 1
                     yield outcome
-        if not self._kept:
-            first = self._first_dropped
-            cause = f"{first.place}: {first.detail}" if first else "the files are empty"
-            remedy = "Raise finetune.context." if self._dropped["too_long"] else "Check the files."
-            raise UserError(f"finetune.data holds no chat to tune on ({cause}). {remedy}")
+
+    def check_one_is_usable(self) -> None:
+        next(outcome for outcome in self._outcomes() if isinstance(outcome, Chat))
 
     def write_shards(self, folder: Path, chats: Iterable[Chat]) -> None:
         pack, vocabulary = PackConfig(context=self._context), self._encoder.vocabulary
@@ -140,6 +142,23 @@ class _Packer:
         if first := self._first_dropped:
             example = f"The first is {first.place}: {first.detail}"
             warn(f"Chats left out: {_counted(self._dropped)}. {example}. All are in {folder / DROPPED}")
+
+    def _outcomes(self) -> Iterator[Chat | Dropped]:
+        """Raises UserError at the end if every chat was dropped."""
+        for entry in _entries(self._settings):
+            read = _read(entry, self._settings)
+            outcome = read if isinstance(read, Dropped) else self._encode(entry, *read)
+            if isinstance(outcome, Dropped):
+                self._dropped[outcome.reason] += 1
+                self._first_dropped = self._first_dropped or outcome
+            else:
+                self._kept += 1
+            yield outcome
+        if not self._kept:
+            first = self._first_dropped
+            cause = f"{first.place}: {first.detail}" if first else "the files are empty"
+            remedy = next((text for reason, text in _REMEDIES.items() if self._dropped[reason]), "Check the files.")
+            raise UserError(f"finetune.data holds no chat to tune on ({cause}). {remedy}")
 
     def _encode(self, entry: Entry, messages: Messages, tools: Any) -> Chat | Dropped:
         """A long chat loses its last exchanges. An answer is never cut, which would teach the model not to stop."""

@@ -50,9 +50,11 @@ def check(config: RunConfig) -> None:
         taken = [name for name in _WRITTEN if (folder / name).exists()]
         if taken and not (folder / ".lease").is_dir():
             raise UserError(f"{folder} holds {taken[0]}, which mallam did not make and tuning would replace. Move it.")
-        from .chats import check_first_rows
+        from .chats import check_first_rows, check_one_is_usable
 
         check_first_rows(settings)
+        if tokenizer := _known_tokenizer(config):
+            check_one_is_usable(config, tokenizer, context_of(config))
 
 
 def why_outdated(config: RunConfig) -> str | None:
@@ -171,6 +173,16 @@ def _check_base(config: RunConfig) -> None:
         raise UserError(f"{base} has no tokenizer.json. Put the model's tokenizer files beside its weights.")
     read_vocabulary(base)
     weight_files(base)
+
+
+def _known_tokenizer(config: RunConfig) -> Path | None:
+    """The folder whose chat template the base has or will have, if that is on disk yet."""
+    if config.finetune.base or not exporting.why_outdated(config):
+        return base_of(config)
+    to_be_made = "tokenizer" in pipeline.stages_of(config) and pipeline.stage("tokenizer").why_outdated(config)
+    folder = config.tokenizer.use if to_be_made else config.data_dir / "tokenizer"
+    names = ("tokenizer.json", "tokenizer_config.json")
+    return folder if isinstance(folder, Path) and all((folder / name).is_file() for name in names) else None
 
 
 def _prepare(config: RunConfig, restart: bool) -> None:

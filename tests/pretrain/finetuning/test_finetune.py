@@ -16,7 +16,7 @@ from mallam.pretrain.finetuning.stage import training_settings
 from mallam.readers import to_messages
 from mallam.shards import Encoder, open_shards
 from tests.conftest import MALLAM, wait_until
-from tests.pretrain.release.runs import CONTEXT, WORDS, contents, write_rows
+from tests.pretrain.release.runs import CONTEXT, WORDS, contents, new_run, write_rows
 from tests.tokenizer.test_chat_mask import WITH_TOOLS
 
 WHO, DOES, WHAT, WHEN = (part.split("|") for part in WORDS["berita"])
@@ -34,6 +34,10 @@ def chat(*turns, system=None):
 
 def with_chats(run, rows, **settings):
     return run.set(finetune={"data": str(write_rows(run.dir.parent / "chats.jsonl", rows)), **settings})
+
+
+def run_on_the_same_text(run, folder):
+    return new_run(folder, ".", run.config.sources["news"].path[0].parent)
 
 
 def packed(run):
@@ -120,13 +124,31 @@ def test_tool_calls_are_trained_on_or_their_chat_is_counted_as_dropped(run, capf
     assert trained_text(run, rows[:1]) == f"{call}<|end|>Panas.<|end|>"
 
 
+@pytest.mark.parametrize("named_in", ["finetune.base", "tokenizer.use"])
+def test_a_template_that_refuses_every_chat_stops_the_run_before_any_work(run, tmp_path, cli, named_in):
+    base = shutil.copytree(run.dir / "model", tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json"))
+    (base / "chat_template.jinja").write_text("{{ raise_exception('System role not supported') }}")
+    new = run_on_the_same_text(run, tmp_path / "new")
+    with_chats(new, [chat("A", "B", system="Jawab.")], **({"base": str(base)} if named_in == "finetune.base" else {}))
+    new.set(tokenizer={"use": str(base)} if named_in == "tokenizer.use" else {})
+    assert "System role not supported" in cli("run", "-c", new.file, status=2).stderr
+    assert not (new.dir / "documents").exists()
+
+
+def test_chats_that_the_runs_new_tokenizer_cannot_fit_stop_it_before_training(run, tmp_path, cli):
+    new = with_chats(run_on_the_same_text(run, tmp_path / "new"), [chat("A", "zq " * CONTEXT)])
+    assert "Raise finetune.context" in cli("run", "-c", new.file, status=2).stderr
+    assert not runlog.read_events(new.dir)
+
+
 def test_a_base_with_no_chat_template_gets_ours(run, tmp_path):
     base = shutil.copytree(
         run.dir / "model", tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json", "*.jinja")
     )
     shutil.copy(run.dir / "tokenizer" / "tokenizer_config.json", base)
     assert not Encoder(base).has_chat_template
-    batch = packed(with_chats(run, [chat("A", "B")], base=str(base)))
+    stage.check(with_chats(run, [chat("A", "B")], base=str(base)).config)
+    batch = packed(run)
     assert decoded(run, batch.labels[batch.labels != -100]) == "B</s>"
 
 
