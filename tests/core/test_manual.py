@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 from mallam.cli import COMMANDS
 from tests.small_run import write_run
@@ -63,10 +64,12 @@ def test_every_public_name_is_described():
 
 @pytest.mark.slow
 def test_the_offline_commands_run_as_written(tmp_path, cli, monkeypatch, fork_server):
-    """Only the file that `init` writes is changed: to fewer steps, and to a launcher that starts sooner."""
+    """`init`'s run gets fewer steps and a launcher that starts sooner, and the real run only its local source."""
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "text").unlink()
     (tmp_path / "docs.jsonl").write_bytes((tmp_path / "text/news.jsonl").read_bytes())
+    real = yaml.safe_load(blocks("docs/your-language.md", "yaml")[0])
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(real | {"sources": {"own": real["sources"]["own"]}}))
     alone = [words for words in commands(blocks("README.md", "sh")[2]) if words[0] != "scrape"]
     for words in [*alone, *commands("\n".join(blocks("docs/your-language.md", "sh")))]:
         cli(*words)
