@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 import regex
@@ -10,41 +10,59 @@ import regex
 from .config.data import CleanConfig
 from .errors import UserError
 
-_AT, _DOT = r"(?:@| ?[\[(](?:at|@)[\])] ?)", r"(?:\.| ?[\[(]dot[\])] ?)"
-_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
-# A last label in mixed case is the next sentence's first word. git@host:path is a repository.
-_EMAIL = (
-    rf"(?<![A-Za-z0-9._%+-])(?!git@)[A-Za-z0-9][A-Za-z0-9._%+-]{{0,63}}{_AT}(?>(?:[A-Za-z0-9-]{{1,63}}{_DOT}){{1,8}}"
-    rf"(?:[a-z]{{2,24}}|(?:[A-Z]{{2,24}}|Com|My|Net|Org)(?![a-z])))(?<!\.(?i:{_FILE_TYPES}))"
+# The patterns see a text with plain digits, dashes and spaces, and of the same length.
+_DIGITS, _DASHES, _SPACES = "٠١٢٣٤٥٦٧٨٩۰۱۲۳۴۵۶۷۸۹０１２３４５６７８９", "‐‑‒–—−－", "\xa0\u2009\u200b\u202f"
+_PLAIN = str.maketrans(
+    f"{_DIGITS}{_DASHES}{_SPACES}＠＋", "0123456789" * 3 + "-" * len(_DASHES) + " " * len(_SPACES) + "@+"
 )
 
-_GAP, _DASH = r"[ \xa0.‑–-]{0,3}", "[‑–-]"
-# Not inside a longer number, nor after a currency or an ISBN's label.
-_START = r"(?=[0-9+(])(?<![0-9_]|[0-9][.,-]|(?:\bRM|\bRp|USD|[$£€]) ?|(?i:ISBN|ISSN)(?:-1[03])?\W{0,3})"
-_END = r"(?![0-9_]|[.,-][0-9]{1,6}\b)"
+_AT, _DOT = r"(?:@| ?[\[(](?i:at|@)[\])] ?)", r"(?:\.| ?[\[(](?i:dot)[\])] ?)"
+_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
+# A last label in mixed case is the next sentence's first word. git@host:path is a repository, and a@1.2.tgz a package.
+# Between spaces, @ is Malay for "alias", unless a mail service follows.
+_EMAIL = (
+    r"(?<![A-Za-zÀ-ɏ0-9])(?!git@)[A-Za-zÀ-ɏ0-9][A-Za-zÀ-ɏ0-9._%+-]{0,63}+"
+    rf"(?:{_AT}(?![0-9]+\.[0-9])(?>(?:[A-Za-z0-9-]{{1,63}}{_DOT}){{1,8}}"
+    rf"(?:[a-z]{{2,24}}|(?:[A-Z]{{2,24}}|Com|My|Net|Org|Id|Sg)(?![a-z])))(?<!\.(?i:{_FILE_TYPES}))"
+    r"| ?@ ?(?i:(?:gmail|ymail|yahoo|hotmail|outlook|icloud) ?[., ] ?com(?:\.my)?\b))"
+)
+
+_GAP = "[ .-]{0,3}"
+_CUES = r"tel|telefon|telp|(?:tele)?phone|mobile|fax|faks|whatsapp|wasap|wa|h/?p|sms|hubungi|talian|call|hotline"
+_CARDS = "ic|nric|mykad|k/?p"
+# Not inside a longer number or a name, nor after a currency or an ISBN's label. A comma may part a table's cells, and
+# a full stop may follow the number of a list's item.
+_START = (
+    r"(?=[0-9+(])(?<![0-9]|[A-Za-z0-9]_|[0-9]-|\b0,|(?:\bRM|\bRp|USD|[$£€]) ?|(?i:ISBN|ISSN)(?:-1[03])?\W{0,3})"
+    r"(?:(?<![0-9]\.)|(?=0[0-9]{1,2}-[0-9]{3}))"
+)
+_END = r"(?![0-9]|_[A-Za-z0-9]|[.-][0-9]{1,6}\b)"
 # Digits without punctuation may touch a word, but are not part of a hash, a serial number or an address.
-_BARE_START = r"(?<![0-9][A-Za-z]{1,30}|\b(?!(?i:ic|kp|hp|wa|no|di))[A-Za-z]{1,2}|=|[A-Za-z]/|://\S{0,200})"
+_BARE_START = (
+    rf"(?:(?<=\b(?i:{_CUES}|{_CARDS}|no|di)[=/]?)|(?<![0-9][A-Za-z]{{1,30}}|\b[A-Za-z]{{1,2}}|=|[A-Za-z]/))"
+    r"(?<!://\S{0,200})"
+)
 _BARE_END = r"(?![A-Za-z]{1,30}[0-9_])"
 
 _BIRTH_DATE = r"[0-9]{2}(?:0[1-9]|1[0-2])(?:0[1-9]|[12][0-9]|3[01])"
 _MYKAD = (
-    rf"{_START}(?:{_BIRTH_DATE}(?: ?{_DASH} ?| )(?!00)[0-9]{{2}}(?: ?{_DASH} ?| )[0-9]{{4}}"
+    rf"{_START}(?:{_BIRTH_DATE}(?: ?- ?|[ .])(?!00)[0-9]{{2}}(?: ?- ?|[ .])[0-9]{{4}}"
+    rf"|{_BIRTH_DATE}(?:-(?!00)[0-9]{{6}}|(?!00)[0-9]{{2}}-[0-9]{{4}})"
     rf"|{_BARE_START}{_BIRTH_DATE}(?!00)[0-9]{{6}}{_BARE_END}){_END}"
 )
 
-_CUES = r"tel|telefon|telp|(?:tele)?phone|mobile|fax|faks|whatsapp|wasap|wa|h/?p|sms|hubungi|talian|call|hotline"
 _AREA = "(?:1[0-9]|8[2-9]|[3-79])"
 _TRUNK = rf"(?:\(?\+?6 ?0\)?{_GAP}(?:\(0\) ?)?\(?|\(?0)"
 _PHONES = (
     # In a WhatsApp or tel: link.
-    r"(?<=(?:wa\.me/|wasap\.my/|[?&]phone=|tel:)(?:%2B)?)\+?[0-9]{8,15}|[0-9]{9,13}(?=\.wasap\.my)",
+    r"(?<=(?:wa\.me/|wass?ap\.my/|[?&]phone=|tel:)(?:%2B)?)\+?[0-9]{8,15}|[0-9]{9,13}(?=\.wass?ap\.my)",
     # With one dash, which is sure enough to allow a run of them and digits too many, as in a flattened table.
     rf"(?:\+?6?0{_AREA}-(?:[0-9]{{6,8}}?(?=0{_AREA}-[0-9]{{6}})|[0-9]{{6,10}}))+{_END}",
     # Malaysian, in groups.
     rf"(?![0-9]{{9}}|[0-9]{{2}}[.-][0-9]{{2}}[.-][0-9]{{4}}\b|6[0-9]+\.){_TRUNK}"
     rf"(?:{_AREA}\)?{_GAP}[0-9]{{3,4}}{_GAP}[0-9]{{3,4}}|11{_GAP}[0-9]{{3}} [0-9]{{5}}"
     rf"|8[2-9]\)?{_GAP}[0-9]{{2}} [0-9]{{4}}"
-    rf"|1[0-9]{{2}}[ -][0-9]{{3}}[ -][0-9]{{3,4}}|1[0-9]-[0-9]{{3}} [0-9]{{2}} [0-9]{{2}}){_END}",
+    rf"|1[0-9]{{2}}[ -][0-9]{{3}}[ -][0-9]{{3,4}}|1[0-9]-[0-9](?: ?[0-9]){{6}}){_END}",
     # Malaysian, without punctuation.
     rf"{_BARE_START}\+?6?0(?:1[0-9]{{8,9}}|3[0-9]{{8}}|[4-9][0-9]{{7}}){_BARE_END}{_END}",
     # Toll-free.
@@ -58,15 +76,22 @@ _PHONES = (
 _BUILT_IN = {"email": _EMAIL, "mykad": _MYKAD, "phone": rf"{_START}(?:{'|'.join(_PHONES)})"}
 
 # Every built-in pattern's match holds one of this, which opens with a set of characters and so is quick to find.
-_SUSPECT = re.compile(r"[0-9@\[(](?:(?<=@)|(?<=[\[(])at[\])]|(?<=[0-9])(?:[ \xa0.()‑–-]{0,3}[0-9]){7})")
+_SUSPECT = re.compile(
+    rf"[0-9{_DIGITS}@＠\[(](?:(?<=[@＠])|(?<=[\[(])(?i:at)[\])]|(?<=\d)(?:[ .(){_SPACES}{_DASHES}-]{{0,3}}\d){{7}})"
+)
+_MAY_BE_EMAIL = re.compile(r"@|[Aa][Tt][\])]")
 _FENCED = re.compile(r"(?ms)(^ *```.*?^ *```)")
 _STRING_OR_COMMENT = re.compile(
     r"""(?s)(\"\"\".*?\"\"\"|'''.*?'''|/\*.*?\*/|<!--.*?-->|"""
     r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(?:#|//|-- )[^\n]*)"""
 )
-_NAMES_A_PERSON = re.compile(rf"(?i)(?<![a-z])(?:{_CUES}|contact|ic|nric|mykad|kp)(?![a-z])|phone")
+_NAMES_A_PERSON = re.compile(rf"(?i)(?<![a-z])(?:{_CUES}|{_CARDS}|contact)(?![a-z])|phone")
 # Outside strings, `x@self.weight` is a product of matrices.
-_UNQUOTED_EMAIL = re.compile(r"[\w.+-]{1,64}@(?!self\.|example\.)[a-z0-9.-]+\.(?:com|org|net|edu|gov|my)\b(?![.(\[:])")
+_UNQUOTED_EMAIL = re.compile(
+    r"(?i)[\w.+-]{1,64}@(?!self\.|example\.)[a-z0-9.-]+\.(?:com|org|net|edu|gov|my|io|sg|co\.[a-z]{2})\b(?![.(\[:])"
+)
+# No program subtracts from a number that is written so: it is data, as in a README, YAML or HTML.
+_NOT_ARITHMETIC = re.compile(r"\(?(?:0[1-9]|\+60)[0-9 )]*-.{6}|[0-9]{6}-[0-9]{2}-")
 
 
 class Redactor:
@@ -100,8 +125,9 @@ class Redactor:
         for start, end in _suspect_spans(text):
             span = text[start:end]
             for name in self._built_in:
-                if name != "email" or "@" in span or "at]" in span or "at)" in span:
-                    span = _built_in(name).sub(partial(_placeholder, name, counts, wanted), span)
+                plain = span if span.isascii() else span.translate(_PLAIN)
+                if name != "email" or _MAY_BE_EMAIL.search(plain):
+                    span = _replaced(span, _built_in(name).finditer(plain), partial(_placeholder, name, counts, wanted))
             pieces += [text[done:start], span]
             done = end
         return "".join(pieces) + text[done:]
@@ -113,16 +139,28 @@ class Redactor:
             if index % 2:
                 is_named = _NAMES_A_PERSON.search(pieces[index - 1].rpartition("\n")[2] + piece)
                 pieces[index] = self._prose(piece, counts, bool if is_named else lambda found: not found.isdigit())
-            elif "@" in piece and "email" in self._built_in:
+                continue
+            if "@" in piece and "email" in self._built_in:
                 # Brackets would change the syntax here.
-                pieces[index], replaced = _UNQUOTED_EMAIL.subn("email@example.com", piece)
+                piece, replaced = _UNQUOTED_EMAIL.subn("email@example.com", piece)
                 counts.update(["email"] * replaced)
+            pieces[index] = self._prose(piece, counts, lambda found: bool(_NOT_ARITHMETIC.match(found)))
         return "".join(pieces)
 
 
 @cache
 def _built_in(name: str) -> "regex.Pattern[str]":
     return regex.compile(_BUILT_IN[name])
+
+
+def _replaced(text: str, matches: Iterable["regex.Match[str]"], new: Callable[["regex.Match[str]"], str]) -> str:
+    """Like `sub`, for matches in the text's plain form."""
+    pieces, done = [], 0
+    for found in matches:
+        if (placeholder := new(found)) != found[0]:
+            pieces += [text[done : found.start()], placeholder]
+            done = found.end()
+    return "".join(pieces) + text[done:]
 
 
 def _suspect_spans(text: str) -> list[tuple[int, int]]:

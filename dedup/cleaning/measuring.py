@@ -70,6 +70,7 @@ _JAWI_LETTERS, _PERSIAN_LETTERS, _KANA_LETTERS, _FIRST_WORD, _WORDS, _COLUMNS = 
 _PRIME = 0x9E3779B97F4A7C15
 _REMEMBERED_BITS = 14
 _AT, _AMPERSAND, _LESS, _SLASH, _HASH, _A, _T, _Z = b"@&</#atz"
+_WIDE_AT = ord("＠")
 
 
 @dataclass
@@ -252,8 +253,9 @@ def _suspects(data: NDArray[np.uint8], point: int, at: int, end: int) -> int:
     following = data[at] | 32 if at < end else 0
     if point in (_AMPERSAND, _LESS):
         return MARKUP if _A <= following <= _Z or following in (_SLASH, _HASH) else 0
-    spells_at = (point == 40 or point == 91) and following == _A and at + 2 < end and data[at + 1] == _T
-    return PERSONAL_DATA if point == _AT or (spells_at and (data[at + 2] == 41 or data[at + 2] == 93)) else 0
+    spells_at = (point == 40 or point == 91) and following == _A and at + 2 < end and data[at + 1] | 32 == _T
+    is_at = point in (_AT, _WIDE_AT)
+    return PERSONAL_DATA if is_at or (spells_at and (data[at + 2] == 41 or data[at + 2] == 93)) else 0
 
 
 # One function, because the counters must stay in registers. Nothing allocates, so references are not counted.

@@ -26,7 +26,7 @@ def test_other_numbers_stay():
     numbers += "978-983-62-1234-5 991399-14-5678 0.0123456789 @ali 1998-2003 logo@2x.png ikon@3x.webp "
     numbers += "ISBN 0306406152, RM 60123456789 0930 – 1200 3.2058/2088 a3f0123456789bc1 DD0123456789 "
     numbers += "https://a.test/p/900101145678 git@github.com:a/b.git Ali@Abu.Beliau 601.234.567 hubungi 2019-2020"
-    numbers += " http://a.test/Kawasaki+Z+250-20158957.htm"
+    numbers += " http://a.test/Kawasaki+Z+250-20158957.htm 0,0123456789 Ali @ Abu.com left-pad@1.3.0.tgz"
     assert texts([f"{PROSE['ms']} {numbers}"], redact=ALL) == [f"{PROSE['ms']} {numbers}"]
 
 
@@ -56,6 +56,16 @@ def test_chats_and_dropped_documents_are_redacted_too():
         ("Telp: 0812 3456 7890", "Telp: [PHONE]"),
         ("KP900101-14-5678Umur", "KP[MYKAD]Umur"),
         ("ali@contoh.com.Terima kasih, abu[at]contoh[dot]my", "[EMAIL].Terima kasih, [EMAIL]"),
+        ("Ali,900101-14-5678,012-3456789,0198765432,25", "Ali,[MYKAD],[PHONE],[PHONE],25"),
+        ("1.012-3456789 2._019-876 5432_", "1.[PHONE] 2._[PHONE]_"),
+        ("K/P900101145678 IC=900101145678 Tel/0123456789", "K/P[MYKAD] IC=[MYKAD] Tel/[PHONE]"),
+        ("900101-145678 dan 900101.14.5678 dan 012-34 56 789", "[MYKAD] dan [MYKAD] dan [PHONE]"),
+        ("٠١٢-٣٤٥٦٧٨٩ ٢٠٢٤ ０１２－３４５６７８９", "[PHONE] ٢٠٢٤ [PHONE]"),
+        ("012—3456789 — 012\u202f345\u202f6789", "[PHONE] — [PHONE]"),
+        ("E-mel:-ali@contoh.my _abu@contoh.my_ josé@correo.es", "E-mel:-[EMAIL] _[EMAIL]_ [EMAIL]"),
+        ("ali @ gmail.com, abu@yahoo,com, Ali@Yahoo.Co.Id", "[EMAIL], [EMAIL], [EMAIL]"),
+        ("ali [AT] contoh [DOT] my", "[EMAIL]"),
+        ("ali＠contoh.my", "[EMAIL]"),
     ],
 )
 def test_details_are_found_in_links_and_glued_to_words(text, redacted):
@@ -80,6 +90,10 @@ def test_code_is_redacted_in_strings_and_comments_and_still_works():
     assert after["result"] == before["result"]
     assert texts([chat("Tulis satu atur cara", f"```python\n{PROGRAM}```")])[0].endswith(f"{code}```")
     assert texts(["author: ali@contoh.com"], profile="code") == ["author: email@example.com"]
+    table = "<td>{}</td>\n<td>{}</td>\n<td>{}</td>"
+    assert texts([table.format("012-345 6789", "900101-14-5678", "Ali@contoh.co.uk")], profile="code") == [
+        table.format("[PHONE]", "[MYKAD]", "email@example.com")
+    ]
 
 
 def test_another_countrys_numbers_are_a_line_of_config():
