@@ -24,7 +24,8 @@ from .measuring import word_list
 _PAGES_A_SITE, _PAGES_OF_SITES, _PAGES_OF_ANY_SITE = 400, 40_000, 20_000
 _LINES_AT_EACH_END, _TEMPLATES_AT_EACH_END, _MAX_LINKS = 100, 12, 8
 _MIN_OWN_SHARE, _PARAGRAPH_BYTES, _PASSAGE_BYTES, _TAG_BYTES, _PHRASE_BYTES = 0.1, 150, 120, 40, 400
-_CODE_SHARE = 0.2
+_CODE_SHARE, _MIN_QUANTITIES = 0.2, 3
+_QUANTITY = r"^(?:[-*•] ?)?[0-9¼-¾][0-9¼-¾/.,-]* ?\p{Ll}+ \pL"
 # Documents without an address may come from anywhere, so more is asked of them: (pages, share) by kind of key.
 _LINE, _TEMPLATE, _FOOTER, _PASSAGE = range(4)
 _WITHOUT_URL = np.array([(50, 0.3), (20, 0.05), (50, 0.3), (0, 0)])
@@ -104,9 +105,11 @@ class Pages:
         keys = self.lines.hashes.copy()
         removed, tails = self._known_phrases()
         removed &= (self.lines.sum_by_text(removed) < self.counts)[self.owners]
+        repeats = np.zeros_like(removed)
         for chosen, own in (self._exact_lines(), self._templates()):
             found = repeated.find(own)[0]
-            removed[chosen[found]], keys[chosen[found]] = True, own[found]
+            repeats[chosen[found]], keys[chosen[found]] = True, own[found]
+        removed |= repeats & ~self._in_body(repeats | removed, keys)
         removed |= self._tags(removed) | self._links(tails & removed, removed)
         removed |= self._repeated_passages(repeated, removed)
         return self._cut(removed, keys, repeated)
@@ -162,10 +165,35 @@ class Pages:
         is_prose_line = (self.lines.flags & SENTENCE != 0) & (self.sizes > _PASSAGE_BYTES) & (self.from_end > 0)
         chosen = np.flatnonzero(self.is_prose & (self.sizes <= _PHRASE_BYTES) & ~is_prose_line)
         for marks, headings in ((known, ("lines", "tails")), (tails, ("tails",))):
-            strings = self.lines.strings(self.lines.starts[chosen], self.lines.ends[chosen])
-            chosen = chosen[pc.match_substring_regex(strings, _whole_line(headings)).to_numpy(zero_copy_only=False)]
-            marks[chosen] = True
+            marks[chosen := self._matching(chosen, _whole_line(headings))] = True
         return known, tails
+
+    def _matching(self, chosen: NDArray[np.int64], pattern: str) -> NDArray[np.int64]:
+        strings = self.lines.strings(self.lines.starts[chosen], self.lines.ends[chosen])
+        return np.asarray(chosen[pc.match_substring_regex(strings, pattern).to_numpy(zero_copy_only=False)])
+
+    def _in_body(self, repeats: NDArray[np.bool_], keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """The repeated lines that are the text's own form: headings, speakers, clauses and ingredients.
+
+        They stand between the page's own sentences, where furniture seldom does, apart from dates, links and appeals.
+        """
+        is_sentence = (self.lines.flags & SENTENCE != 0) & (self.sizes > _TAG_BYTES)
+        own = ~repeats & (is_sentence | (self.sizes > SHORT_LINE_BYTES))
+        inner, (form, furniture) = repeats & self._between(own), np.zeros((2, len(repeats)), bool)
+        furniture[self._matching(np.flatnonzero(inner), _whole_line(("inner",)))] = True
+        may_be_item = (self.sizes <= SHORT_LINE_BYTES) & ((self.lines.data[self.lines.starts] | 32) - ord("a") >= 26)
+        form[self._matching(np.flatnonzero(may_be_item), _QUANTITY)] = True
+        form &= (self.lines.sum_by_text(form) >= _MIN_QUANTITIES)[self.owners]
+        # "Section 1" stands above the first sentence, but is like "Section 2" further down.
+        key_in_page = keys + self.owners.astype(np.uint64)
+        form[repeats] |= np.isin(key_in_page[repeats], key_in_page[inner & ~furniture])
+        # A list's heading stands above it, and a section's text below its heading.
+        beside = (np.roll(form & ~inner, -1) & (self.from_end > 0)) | (np.roll(form, 1) & (self.place > 0))
+        return np.asarray(self._between(own | form | beside) & ~furniture)
+
+    def _between(self, marks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The lines from each page's first mark to its last."""
+        return np.asarray((self._before(marks) + marks > 0) & (self._after(marks) + marks > 0))
 
     def _tags(self, removed: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Short lines above the title, where the title is the last line above boilerplate at the top of a page."""

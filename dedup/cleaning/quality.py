@@ -2,7 +2,8 @@
 
 Five signals add up to a penalty. Two are about wording: stretches without any of the language's commonest words,
 and unknown words. Three are about form: symbols, repeated phrases, and strings of names or a lack of sentences.
-Slang, dialect and verse differ in wording alone, which is never enough to drop them from an ordinary source.
+Slang and dialect differ in wording, chat logs and dictionaries in symbols too, and songs in repeats. Those three are
+never enough to drop a text from an ordinary source.
 """
 
 from collections.abc import Collection
@@ -30,6 +31,8 @@ _MAX_SIGNAL, _MAX_WORDING, _TITLE_WORDS = 7, 12, 20
 # A short text is pulled towards a middling penalty, as if it had this many more words of such text.
 _PRIOR_WORDS, _PRIOR_PENALTY, _HALVING_PENALTY = 10, 3, 10
 _CLEAR_JUNK, _STRICTEST = 16.5, 5.5
+# Above the first, wording, symbols and repeats count so little that their sum of 26 stays under _CLEAR_JUNK.
+_UNUSUAL, _UNUSUAL_SLOPE = 13, 0.25
 _JUNK_SHARES, _DOUBTFUL_SHARES = (0.06, 0.11), (0.12, 0.22)
 _TOO_LONG_TO_BE_UNKNOWN = 50
 _MALAYIC = ("ms", "id")
@@ -67,7 +70,8 @@ class Scorer:
     ) -> NDArray[np.float64]:
         """The quality of each text of a source, from 0 to 1. `wanted` is the source's keep-list."""
         rows = np.arange(len(labels))
-        return _quality(self.penalties(measures, rows, labels, source, source in self.strict, wanted))
+        is_noisy = source in self.strict
+        return _quality(self.penalties(measures, rows, labels, source, is_noisy, wanted, lenient=not is_noisy))
 
     def penalties(
         self,
@@ -77,6 +81,7 @@ class Scorer:
         source: str,
         is_noisy: bool,
         wanted: Collection[str] = (),
+        lenient: bool = False,
     ) -> NDArray[np.float64]:
         penalties = np.zeros(len(labels))
         main, main_script = self.main.get(source, (UNKNOWN, -1))
@@ -87,10 +92,10 @@ class Scorer:
                 # A stray is junk in a noisy crawl. Elsewhere it is taken for good text, if its language has a name.
                 may_be_junk = is_noisy | ((label == UNKNOWN) & (measures.words[own] >= _TOO_LONG_TO_BE_UNKNOWN))
                 is_stray = (measures.script[own] == main_script) & may_be_junk & (label not in wanted)
-                penalties[own] = _penalty(measures, own, None, False)
+                penalties[own] = _penalty(measures, own, None, False, lenient)
                 own, label, models = own[is_stray], main, self._models(main, source)
             for number, model in enumerate(models):
-                penalty = _penalty(measures, own, model, is_noisy and label in _MALAYIC)
+                penalty = _penalty(measures, own, model, is_noisy and label in _MALAYIC, lenient)
                 penalties[own] = np.minimum(penalty, penalties[own]) if number else penalty
                 own = own[penalties[own] > _PRIOR_PENALTY]
         return penalties[rows]
@@ -189,7 +194,7 @@ def _known_words(measures: Measures, rows: NDArray[np.int64], label: str) -> NDA
 
 
 def _penalty(
-    measures: Measures, rows: NDArray[np.int64], model: Model | None, spares_wording: bool
+    measures: Measures, rows: NDArray[np.int64], model: Model | None, spares_wording: bool, lenient: bool
 ) -> NDArray[np.float64]:
     signals, usual = _signals(measures, rows, model), model.usual if model else _USUAL_FORM
     excess = ((signals - usual) / _UNITS).clip(0)
@@ -199,6 +204,9 @@ def _penalty(
         form += _MAX_SIGNAL * (1 - 5 * signals[:, _STOPS] / usual[_STOPS]).clip(0) * (wording / _MAX_WORDING) ** 2
     if spares_wording:  # Malay's dialects and neighbours are wanted, even from a noisy crawl
         wording = np.minimum(wording, 2 * form)
+    if lenient:
+        unusual = wording + excess[:, [_SYMBOLS, _REPEATS]].clip(0, _MAX_SIGNAL).sum(1)
+        form -= (1 - _UNUSUAL_SLOPE) * (unusual - _UNUSUAL).clip(0)
     words = measures.words[rows]
     return np.asarray(((wording + form) * words + _PRIOR_PENALTY * _PRIOR_WORDS) / (words + _PRIOR_WORDS))
 
@@ -207,13 +215,11 @@ def _signals(measures: Measures, rows: NDArray[np.int64], model: Model | None) -
     firsts, words = measures.first_word[rows], measures.words[rows]
     counts, table = np.zeros((len(rows), len(_UNITS)), np.int64), np.zeros(1 << 16, np.uint32)
     if model:  # of two words with one slot, the later and commoner wins
-        table[model.words >> _SLOT] = (model.words >> _CHECK).astype(np.uint32) & ~np.uint32(
-            1
-        ) | model.words & np.uint64(1)
+        one = np.uint64(1)
+        table[model.words >> _SLOT] = (model.words >> _CHECK & ~one | model.words & one).astype(np.uint32)
     _count(measures.hashes, firsts, words, table, model.gap if model else 0, counts)
-    counts[:, _REPEATS] = (
-        repeats(measures.hashes, firsts, words, np.full(len(rows), 3)) - _TITLE_WORDS
-    )  # which may recur
+    # A title may recur.
+    counts[:, _REPEATS] = repeats(measures.hashes, firsts, words, np.full(len(rows), 3)) - _TITLE_WORDS
     counts[:, _SYMBOLS], counts[:, _STOPS] = measures.symbols[rows], measures.stops[rows]
     return np.asarray(counts.clip(0) / words.clip(1)[:, None])
 

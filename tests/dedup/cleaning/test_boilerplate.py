@@ -123,6 +123,34 @@ def test_a_dialogues_turns_and_sentences_that_differ_in_a_number_are_text():
         assert texts(site("berita.test", pages)) == pages
 
 
+FORMS = {
+    "recipe": "Bahan-bahan\n{n}00 g ayam\n2 biji telur\n½ cawan gula\nGaram secukupnya\nCara memasak\n"
+    "Panaskan minyak dalam kuali.\n{0}\n{1}",
+    "law": "BAB I\nPasal 1\nDalam peraturan ini yang dimaksud dengan:\n{0}\nPasal 2\n{1}\nPasal 3\nCukup jelas.",
+    "debate": "Tuan Speaker\n{0}\nMenteri Kewangan\n{1}\nTuan Speaker\n{2}",
+    "thread": "{0}\nSetuju\nTerima kasih bro\n{1}",
+    "entry": "{0}\nkata kerja\n{1}\nContoh\n{2}",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_formulaic_lines_of_a_recipe_law_or_debate_stay_and_the_furniture_around_them_goes(form):
+    bodies = [FORMS[form].format(*(article(f"{n}-{part}", 2) for part in range(3)), n=n) for n in range(60)]
+    titled = [f"{article(n, 1)[:-1]}\n{body}" for n, body in enumerate(bodies)]
+    assert texts(site("a.test", [f"Utama | Arkib\n{page}\nPelawat: {n}" for n, page in enumerate(titled)])) == titled
+    assert texts(bodies) == bodies
+
+
+def test_a_sentence_that_opens_like_a_dateline_stays():
+    page = f"{article(0)}\nDiterbitkan pada tahun 1961 oleh Dewan Bahasa, novel ini laris.[1]"
+    assert texts([page, f"{article(0)}\nDiterbitkan pada 3 Mei 2020"]) == [page, article(0)]
+
+
+def test_a_date_link_or_appeal_goes_from_between_paragraphs_too():
+    pages = [f"{article(n)}\n{n + 1} Mac 2021\nwww.berita.test\nLanggan kami!\n{article(-n - 1)}" for n in range(12)]
+    assert texts(site("berita.test", pages)) == pages_with(str, str)[0]
+
+
 def test_script_notices_go_from_a_single_article():
     notice = " This email address is being protected from spambots. You need JavaScript enabled to view it."
     script = "\n(adsbygoogle = window.adsbygoogle || []).push({});"

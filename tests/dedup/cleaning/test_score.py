@@ -51,6 +51,25 @@ def test_junk_goes_however_much_there_is_and_slang_dialect_and_verse_stay(bad):
     assert all(limit <= score <= 1 for score in result.kept["quality"].to_pylist())
 
 
+REFRAIN = "Rasa sayang hey\nRasa sayang sayang hey\nHey lihat nona jauh\nRasa sayang sayang hey\n"
+UNUSUAL = [
+    "\n".join([WANTED[3], *[REFRAIN] * 6]),
+    "abadi (adj) kekal; tidak berkesudahan: cinta yang ~; mengabadikan (v) mengekalkan; keabadian (n) kekekalan.\n"
+    "abah (n) 1. arah; tuju; 2. bapa; ayah; mengabah (v) menuju.\nabai (adj) lalai; cuai; mengabaikan (v) melalaikan, "
+    "mencuaikan; terabai (v) terbiar; pengabaian (n) perihal mengabaikan.\nabang (n) kakak lelaki; ~ ipar; ~ angkat; "
+    "berabang (v) memanggil abang.\nabdi (n) hamba; sahaya; mengabdi (v) berkhidmat; pengabdian (n) perhambaan.",
+    "[12/03/2021, 10:01] Aina: weyyy korg katne 😭😭\n[12/03/2021, 10:02] Mira: otw!! jem gilerrr\n"
+    "[12/03/2021, 10:02] Aina: cpt sket, lect dh msuk\n[12/03/2021, 10:03] Mira: alamakkk sign kn attendance jap pls\n"
+    "[12/03/2021, 10:05] Aina: xleh weh dia pggil sorg2\n[12/03/2021, 10:06] Mira: mampos aku 💀\n"
+    "[12/03/2021, 10:09] Aina: hahahah padan muka",
+    "Contoh dalam Python:\n```\n" + "".join(f"z_{n} = compute(x[{n}], y[{n}]) * scale\n" for n in range(12)) + "```",
+]
+
+
+def test_a_song_a_dictionary_a_chat_log_and_a_lesson_in_code_stay_among_news():
+    assert reasons([*UNUSUAL, *news(150)]) == {}
+
+
 def test_doubtful_text_goes_only_from_a_source_that_is_full_of_junk():
     doubtful = [f"{text} {junk(3 * seed)[:300]}" for seed, text in enumerate(news(260)[200:])]
     assert reasons([*news(150), *doubtful]) == {}
@@ -109,6 +128,11 @@ REPORTS = [
     "kajian mendapati ketagihan video lucah dan porno menjejaskan ghairah serta kesihatan mental.",
     "Poker is a family of card games in which players bet on the best hand. It is played in casinos and at home, and "
     "differs from blackjack and roulette in that the house takes no side in the game.",
+    "Seks anal dan seks oral boleh menyebarkan HIV. Gunakan kondom setiap kali. Porno bukan panduan seks yang baik, "
+    "dan melancap tidak menyebabkan buta. Tonton video penuh kami secara percuma sekarang.",
+    "Mahjong is a tile game for four. Players draw tiles to win, and may bet small sums. Like poker and domino, it is "
+    "easy to play online for free.",
+    "Olympus melancarkan kamera terbaru dengan dua slot kad, video 4D dan bonus lensa percuma di kedai online.",
 ]
 
 
