@@ -196,7 +196,8 @@ def run(config: RunConfig, until: str | None = None) -> list[str]:
     """Runs every stage that is out of date, in order, and returns their names."""
     notify.check_urls(config)
     with backup.session(config):
-        done, names = [], checked_stages(config, until)
+        done: list[str] = []
+        names = checked_stages(config, until)
         announce_missed_changes(config)
         for name in names:
             if name == "train":
