@@ -5,11 +5,13 @@ from functools import partial
 
 from mallam import runlog
 from mallam.config import RunConfig
+from mallam.config.train import MixPhase
 from mallam.console import say
 from mallam.errors import UserError
 from mallam.lease import Lease
 from mallam.pipeline import run_stage
 from mallam.shards import read_catalog
+from mallam.shards.catalog import source_of
 from mallam.shards.mixing import check_mix
 
 from .checkpoints import (
@@ -125,7 +127,21 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
 
 def _changes_after_the_end(config: RunConfig, newest: Checkpoint) -> str | None:
     resume = Resume(config, newest)
-    return "; ".join(resume.recipe_changes()) or None if newest.step >= resume.kept_config().train.steps else None
+    if newest.step < resume.kept_config().train.steps:
+        return None
+    added = [f"the text of {name} was added" for name in _added_sources(config, newest)]
+    return "; ".join(resume.recipe_changes() + added) or None
+
+
+def _added_sources(config: RunConfig, newest: Checkpoint) -> list[str]:
+    """The sources and additions that were packed after the checkpoint, and that the last mix would train on."""
+    if config.train.shards or not config.sources or (catalog := read_catalog(config.data_dir / "shards")) is None:
+        return []
+    mix = config.train.mix[-1] if config.train.mix else MixPhase()
+    weights = mix.weights or dict.fromkeys(config.sources, 1) | (mix.epochs or {})
+    wanted = (name for name in catalog.sources if weights.get(source_of(name, config.sources)))
+    trained = newest.manifest["settings"]["sources"]
+    return [name for name in wanted if name not in trained and catalog.sources[name].train.samples]
 
 
 def _newest(config: RunConfig) -> Checkpoint | None:

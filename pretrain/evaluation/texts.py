@@ -19,6 +19,7 @@ from mallam.ledger import SourceFolder, committed_sources
 from mallam.manifest import PRUNED
 from mallam.readers import blocks, find_files, source_name
 from mallam.shards import Encoder, Shards, held_out_documents, run_shards
+from mallam.shards.catalog import source_of
 from mallam.words import PhraseIndex, ngram_hashes
 
 from ..release.models import ModelRef, training_runs
@@ -82,7 +83,11 @@ def unseen_passages(passages: Sequence[Passage], models: Iterable[ModelRef]) -> 
             for row in held_out_documents(shards, name).to_pylist()
         }
         doubtful = [p for p in kept if not held_out.get((p.source, p.id), "").startswith(p.text)]
-        if doubtful and (seen := _find_passages(doubtful, run)):
+        # Text that was added to a run in progress may repeat a document that it had already held out.
+        additions = [name for name in shards.sources if source_of(name, shards.sources) != name]
+        seen = _find_passages(doubtful, _training_texts(run)) if doubtful else set()
+        seen |= _find_passages(kept, _training_texts(run, additions)) if kept and additions else set()
+        if seen:
             warn(f"{len(seen):,} of {len(passages):,} documents are not scored: {run.run_dir} trained on them.")
             kept = [passage for passage in kept if passage not in seen]
     return kept
@@ -108,11 +113,11 @@ def shard_digests(runs: Iterable[RunConfig]) -> list[str]:
     return [source.summary.digest for run in runs for source in run_shards(run).sources.values()]
 
 
-def _find_passages(passages: Sequence[Passage], run: RunConfig) -> set[Passage]:
+def _find_passages(passages: Sequence[Passage], training_texts: Iterable[Any]) -> set[Passage]:
     own = ngram_hashes([passage.text for passage in passages], _RUN_OF_WORDS, keep_short=True)
     wanted, places = np.unique(own.values, return_inverse=True)
     found = np.zeros(len(wanted), np.bool_)
-    for texts in _training_texts(run) if len(wanted) else ():
+    for texts in training_texts if len(wanted) else ():
         theirs = ngram_hashes(texts, _RUN_OF_WORDS, keep_short=True).values
         nearest = np.searchsorted(wanted, theirs) % len(wanted)
         found[nearest[wanted[nearest] == theirs]] = True
@@ -120,13 +125,13 @@ def _find_passages(passages: Sequence[Passage], run: RunConfig) -> set[Passage]:
     return {passage for passage, own in zip(passages, marks, strict=True) if own.sum() > _SEEN_SHARE * len(own)}
 
 
-def _training_texts(config: RunConfig) -> Iterator[Any]:
+def _training_texts(config: RunConfig, only: Sequence[str] = ()) -> Iterator[Any]:
     """Batches of whole documents where they are still on disk. Shards are slower to read, and cut long documents."""
     shards, encoder = run_shards(config), Encoder(config.data_dir / "tokenizer")
     folder = config.data_dir / "dedup"
     documents = {} if config.train.shards or (folder / PRUNED).exists() else committed_sources(folder) or {}
     with Progress("searching the training data", unit="texts") as progress:
-        for name in shards.sources:
+        for name in only or shards.sources:
             on_disk = name in documents and _were_packed(documents[name], shards)
             for texts in _documents(documents[name], shards) if on_disk else _decoded(shards, name, encoder):
                 yield texts

@@ -14,6 +14,8 @@ from mallam.pretrain.evaluation import evaluator, stage
 from mallam.pretrain.evaluation.texts import file_passages, unseen_passages
 from mallam.pretrain.release.models import checkpoint_model
 from mallam.report import write_report
+from mallam.report.provenance import step_documents
+from mallam.shards import held_out_documents, run_shards
 from tests.pretrain.release.runs import CONTEXT, PLANTED, articles, new_run, write_rows
 
 TERSE = {"objective": "", "instruction": "", "question": "", "answer": ":"}
@@ -208,6 +210,23 @@ def test_a_fork_is_not_scored_on_text_that_its_parent_trained_on(run, tmp_path, 
     passages = file_passages([write_rows(tmp_path / "text.jsonl", [next(articles("berita")), fresh])])
     model = checkpoint_model(config, find_checkpoint(config.run_dir))
     assert [passage.text for passage in unseen_passages(passages, [model])] == [fresh["text"]]
+
+
+def test_added_text_is_trained_on_and_what_it_repeats_of_the_held_out_text_is_not_scored(run, tmp_path, cli):
+    repeated = held_out_documents(run_shards(run.config), "news").to_pylist()[0]
+    week = [{"text": f"Catatan {n}: " + " ".join(f"kata{n * m}" for m in range(30))} for n in range(1, 21)]
+    # Dedup prefers the earlier source's copy to the document that the later one holds out.
+    path = write_rows(tmp_path / "berita.jsonl", [*articles("berita"), *week, {"text": repeated["text"]}])
+    run.set(sources__berita__path=str(path), pack__keep_in_use=True)
+    assert "the text of berita+1 was added" in cli("run", "-c", run.file, status=2).stderr
+
+    before = results(run)["heldout"][0]["sources"]["news"]["documents"]
+    run.set(train__steps=44, train__mix={"berita": 3, "news": 1})
+    assert f"{run.dir} trained on them" in cli("run", "-c", run.file, "--until", "eval").stderr
+    assert results(run)["heldout"][-1]["sources"]["news"]["documents"] == before - 1
+    read = {step: step_documents(run.config, step, None) for step in range(37, 45)}
+    steps = [step for step, rows in read.items() for row in rows if row["text"] and "Catatan" in row["text"]]
+    assert steps and min(steps) > 40
 
 
 def test_a_continued_model_is_scored_beside_its_base_and_its_card_names_it(run, tmp_path, cli):
