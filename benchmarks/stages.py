@@ -6,6 +6,8 @@ tokenizer sample of 20 MB, each release with its own default rules. Dedup is als
 does not redact. Reads are the bytes that the kernel counts for a scrape with one worker, less those for a scrape of one
 line, on text that compresses to almost nothing. The tiny files hold one sentence each; they and the same sentences as
 one JSONL file go through `mallam run --until dedup`. The release is not given them: it takes minutes.
+
+In a run, dedup decodes zstd Parquet three times and encodes it once. Alone, it only copies the lines that it keeps.
 """
 
 import itertools

@@ -1,5 +1,7 @@
 """The `mallam` command. A command's module is imported only when that command is called."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -84,6 +86,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a script must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if arguments is None and name in ("clean", "dedup", "pack"):
+        # Otherwise half a second goes to walking the modules, as they load and again at the exit.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     try:
         _dispatch(name, rest)
     except UserError as error:

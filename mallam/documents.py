@@ -36,6 +36,20 @@ DROPPED_SCHEMA = SCHEMA.append(pa.field("reason", pa.string())).append(pa.field(
 DUPLICATE_SCHEMA = pa.schema(
     [*DROPPED_SCHEMA, ("kept_source", pa.string()), ("kept_id", pa.string()), ("similarity", pa.float64())]
 )
+NO_DROPS = pa.table([pa.nulls(0, field.type) for field in DROPPED_SCHEMA], schema=DROPPED_SCHEMA)
+
+
+def arrow_array(values: NDArray[Any] | Sequence[str]) -> pa.Array:
+    """Numbers, booleans or a few strings as an Arrow array.
+
+    When Arrow itself converts a Python or NumPy value, it first imports pandas, which takes 0.4 s and 30 MB.
+    """
+    if isinstance(values, np.ndarray):
+        data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
+        return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+    encoded = [value.encode() for value in values]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema = SCHEMA) -> pa.Table:

@@ -53,10 +53,10 @@ class StoredPiece:
     size: int
 
     def read(self, full: bool = True) -> "Rows":
-        from .documents import DROPPED_SCHEMA, SCHEMA, read_part
+        from .documents import NO_DROPS, SCHEMA, read_part
 
         columns = None if full else [name for name in SCHEMA.names if name != "meta"]
-        return readers.Rows(read_part(self.path, self.entry, columns), DROPPED_SCHEMA.empty_table())
+        return readers.Rows(read_part(self.path, self.entry, columns), NO_DROPS)
 
 
 @dataclass(frozen=True)

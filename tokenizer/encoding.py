@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from mallam.batching import in_groups
-from mallam.documents import Texts, text_bytes, utf8_buffers, utf8_texts
+from mallam.documents import Texts, arrow_array, text_bytes, utf8_buffers, utf8_texts
 from mallam.shards import Encoded, Encoder
 from mallam.shards.mds import token_dtype
 
@@ -139,7 +139,7 @@ class TableEncoder:
         return np.concatenate([np.empty(0, self._dtype), *runs]), np.array([len(run) for run in runs], np.int64)
 
     def _same(self, texts: list[str]) -> bool:
-        return all(map(np.array_equal, self._fast(texts), self._joined(self.reference.encode(texts))))
+        return all(map(np.array_equal, self._fast(arrow_array(texts)), self._joined(self.reference.encode(texts))))
 
 
 @lru_cache(maxsize=1)

@@ -1,6 +1,5 @@
 """`mallam clean`."""
 
-import gc
 from typing import Annotated, Any
 
 import typer
@@ -93,7 +92,6 @@ def _samples(values: list[str] | None) -> dict[str, str] | None:
 
 
 def _clean_files(files: Any, out: Any, **flags: Any) -> None:
-    gc.set_threshold(200_000)  # or a third of a second goes to walking the modules as they load
     from . import stage
     from .tally import Tally, print_tallies
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mallam.documents import DROPPED_SCHEMA, text_bytes, utf8_buffers, with_column
+from mallam.documents import NO_DROPS, arrow_array, text_bytes, utf8_buffers, with_column
 from mallam.errors import UserError
 from mallam.inputs import Input, Piece, StoredPiece
 from mallam.ledger import Ledger
@@ -22,8 +22,6 @@ from mallam.sinks import Result
 from .disk import read_ranges
 from .signatures import Places, Span
 from .verdicts import Verdicts
-
-_NO_ROWS = DROPPED_SCHEMA.empty_table()
 
 
 def keyed_pieces(inputs: Sequence[Input], spool: Path) -> Iterator["KeyedPiece"]:
@@ -62,7 +60,7 @@ class KeyedPiece:
 
     def texts(self, wanted: NDArray[np.bool_], places: Places) -> tuple["pa.Array | pa.ChunkedArray", int]:
         if (lines := self.lines(len(wanted), places)) is None:
-            return self.documents()[0]["text"].filter(wanted), self.size
+            return self.documents()[0]["text"].filter(arrow_array(wanted)), self.size
         content = bytes(lines.copy(wanted))
         scanned = lines.block.scan(content)
         texts = scanned.texts if scanned else lines.parse(wanted, full=False)["text"]
@@ -73,10 +71,10 @@ class KeyedPiece:
         if not isinstance(self.block, Block) or (block := self.block.as_lines()) is None:
             return None
         if places is not None:
-            return Lines(block, None, places[:-1], places[1:], _NO_ROWS)
+            return Lines(block, None, places[:-1], places[1:], NO_DROPS)
         content = block.read_bytes()
         bounds, filled = split_lines(content)
-        numbers, skipped = np.flatnonzero(filled), _NO_ROWS
+        numbers, skipped = np.flatnonzero(filled), NO_DROPS
         if len(numbers) != documents:
             rows = self.block.read()
             numbers, skipped = np.delete(numbers, list(rows.skipped_at)), rows.skipped
@@ -98,12 +96,13 @@ def split(verdicts: Verdicts, names: Sequence[str], as_lines: bool, signed: Sign
     """Divides a piece into its kept documents and its dropped ones."""
     piece, span = signed
     removals = verdicts.removals(span.documents)
+    stays, goes = arrow_array(removals.stays), arrow_array(removals.rows)
     if as_lines and (lines := piece.lines(len(span.rows), span.places())):
         kept, skipped = lines.copy(removals.stays), lines.skipped
-        removed = with_column(lines.parse(~removals.stays, full=True), "id", span.ids().take(removals.rows))
+        removed = with_column(lines.parse(~removals.stays, full=True), "id", span.ids().take(goes))
     else:
         rows = piece.block.read()
-        kept, skipped, removed = rows.documents.filter(removals.stays), rows.skipped, rows.documents.take(removals.rows)
+        kept, skipped, removed = rows.documents.filter(stays), rows.skipped, rows.documents.take(goes)
     dropped = pa.concat_tables([removals.explained(removed, names), skipped], promote_options="default")
     reasons = dict(sorted(Counter(dropped["reason"].to_pylist()).items()))
     kept_bytes = span.file.text_bytes - text_bytes(removed)

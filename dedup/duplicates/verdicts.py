@@ -14,7 +14,7 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from mallam.documents import with_column
+from mallam.documents import arrow_array, with_column
 from mallam.kernels import UNCOUNTED
 
 from .disk import StringTable, read_into, read_ranges, strings
@@ -116,11 +116,11 @@ class Removals(NamedTuple):
     def explained(self, removed: pa.Table, source_names: Sequence[str]) -> pa.Table:
         """The removed documents with the columns that say why."""
         columns = {
-            "reason": pa.array([NEAR, EXACT]).take(self.exact.view(np.uint8)),
+            "reason": arrow_array([NEAR, EXACT]).take(arrow_array(self.exact.view(np.uint8))),
             "detail": pa.nulls(len(removed)),
-            "kept_source": pa.array(source_names).take(self.kept_sources),
+            "kept_source": arrow_array(source_names).take(arrow_array(self.kept_sources)),
             "kept_id": self.kept_ids,
-            "similarity": self.similarities,
+            "similarity": arrow_array(self.similarities),
         }
         for name, values in columns.items():
             removed = with_column(removed, name, values)
@@ -148,4 +148,4 @@ class Verdicts:
     def _ids_of(self, documents: NDArray[np.int64]) -> pa.Array:
         each_once = sorted_set(documents)
         ids = strings(*self.ids.read(*self.ids.locate(each_once)))
-        return ids.take(np.searchsorted(each_once, documents))
+        return ids.take(arrow_array(np.searchsorted(each_once, documents)))

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..batching import in_groups
 from ..config.sources import ReadOptions
 from ..console import warn
-from ..documents import DROPPED_SCHEMA, SCHEMA, from_rows
+from ..documents import DROPPED_SCHEMA, NO_DROPS, SCHEMA, arrow_array, from_rows
 from ..errors import UserError
 from . import formats
 from .files import (
@@ -227,21 +227,26 @@ class Block:
         count = len(text)
         ids = columns.get("id", pa.nulls(count, pa.string()))
         columns = columns | {name: _empty_as_null(columns[name]) for name in ("url", "lang") if name in columns}
+        source, prefix, colon = arrow_array([self.source, id_prefix, ":"])
         if (ids := _empty_as_null(ids)).null_count:
-            numbers = pa.array(np.arange(first_row, first_row + count)).cast(pa.string())
-            ids = pc.coalesce(ids, pc.binary_join_element_wise(id_prefix, numbers, ":"))
-        columns |= {"id": ids, "source": pa.repeat(self.source, count), "text": text}
+            numbers = arrow_array(np.arange(first_row, first_row + count)).cast(pa.string())
+            ids = pc.coalesce(ids, pc.binary_join_element_wise(prefix, numbers, colon))
+        columns |= {"id": ids, "source": pa.repeat(source, count), "text": text}
         table = pa.table([columns.get(f.name, pa.nulls(count, f.type)) for f in SCHEMA], schema=SCHEMA)
-        empty = pc.equal(pc.binary_length(table["text"]), 0)
+        empty = _is_empty(table["text"])
         if not pc.any(empty).as_py():
-            return Rows(table, DROPPED_SCHEMA.empty_table(), [])
+            return Rows(table, NO_DROPS, [])
         skipped = from_rows((row | _EMPTY for row in table.filter(empty).to_pylist()), DROPPED_SCHEMA)
         return Rows(table.filter(pc.invert(empty)), skipped, pc.indices_nonzero(empty).to_pylist())
 
 
+def _is_empty(column: Any) -> Any:
+    return pc.invert(pc.binary_length(column).cast(pa.bool_()))
+
+
 def _empty_as_null(column: Any) -> Any:
-    empty = pc.equal(pc.binary_length(column), 0)
-    return pc.if_else(empty, None, column) if pc.any(empty).as_py() else column
+    empty = _is_empty(column)
+    return pc.if_else(empty, pa.nulls(len(column), column.type), column) if pc.any(empty).as_py() else column
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from ..config.data import PackConfig
+from ..documents import arrow_array
 from ..errors import UserError
 from ..files import atomic_file, describe, read_json
 from ..lease import Lease
@@ -132,10 +133,10 @@ def _fitting(records: Iterator[bytes], room: int) -> Iterator[list[bytes]]:
 def _write_side_table(path: Path, documents: Encoded, pieces: Placements) -> None:
     """A row for each piece: its sample within the window, its document, and which of that one's tokens."""
     columns = {
-        "sample": pieces.sample,
-        "id": documents.ids.take(pieces.document),
-        "offset": pieces.offset,
-        "tokens": pieces.length,
+        "sample": arrow_array(pieces.sample),
+        "id": documents.ids.take(arrow_array(pieces.document)),
+        "offset": arrow_array(pieces.offset),
+        "tokens": arrow_array(pieces.length),
     }
     table = pa.table(columns).combine_chunks()
     pq.write_table(table, path, compression="zstd", use_dictionary=False, write_statistics=False)

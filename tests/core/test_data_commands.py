@@ -2,13 +2,18 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import mallam
 from mallam import sinks
 from mallam.dedup import clean, dedup
+from mallam.documents import arrow_array
 from mallam.scraping import scrape, stage
 from mallam.shards import read_catalog
 from mallam.tokenizer import bpe, pack, train_tokenizer
@@ -90,6 +95,26 @@ def test_an_interrupted_out_file_is_not_reused_for_other_input(tmp_path, monkeyp
         dedup(files, tmp_path / "kept.jsonl")
     write_rows(files[0], [article(1), article(2)])
     assert read_rows(dedup(files, tmp_path / "kept.jsonl").out) == read_rows(files[0])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["", "جاوي", "a"], np.arange(20)[::3], np.arange(11) % 3 == 0, np.array([0.5]), np.empty(0, np.uint8)],
+    ids=lambda values: str(getattr(values, "dtype", "str")),
+)
+def test_an_array_from_buffers_is_the_one_that_arrow_would_make(values):
+    assert arrow_array(values).equals(pa.array(values))
+
+
+def test_dedup_and_pack_of_json_lines_do_not_import_pandas(tmp_path):
+    file = write_rows(tmp_path / "news.jsonl", [{"text": article(number % 9)} for number in range(12)])
+    train_tokenizer(file, tmp_path / "tokenizer", vocab_size=300, workers=1)
+    script = (
+        "import sys; from mallam.dedup import dedup; from mallam.tokenizer import pack\n"
+        "pack(dedup('news.jsonl', 'kept.jsonl', workers=1).out, 'shards', tokenizer='./tokenizer', workers=1)\n"
+        "sys.exit('pandas' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_a_weeks_files_in_a_folder_are_packed_for_a_run_in_progress(tmp_path, monkeypatch):
