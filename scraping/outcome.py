@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from mallam.buckets import Unavailable
 from mallam.console import warn
 from mallam.errors import RunError, UserError
 from mallam.files import storage_problem
@@ -56,5 +57,8 @@ class Failures:
 
     def report(self) -> None:
         if self._errors:
-            kind = UserError if all(isinstance(error, UserError) for error in self._errors.values()) else RunError
-            raise kind("\n".join(f"source {name}: {error}" for name, error in self._errors.items()))
+            message = "\n".join(f"source {name}: {error}" for name, error in self._errors.items())
+            for kind in (UserError, Unavailable):  # each has an exit status of its own
+                if all(isinstance(error, kind) for error in self._errors.values()):
+                    raise kind(message)
+            raise RunError(message)

@@ -169,6 +169,12 @@ def test_a_busy_hub_is_asked_again_and_never_called_missing(busy_hub, monkeypatc
     assert batch.read().documents["text"].to_pylist() == ["Satu", "Dua"]
 
 
+def test_the_command_ends_with_status_75_if_the_hub_stays_busy(run, busy_hub, monkeypatch):
+    busy_hub.failures = [503] * 100
+    monkeypatch.setattr(hub, "_RETRY_SECONDS", 0)
+    assert "Run the same command" in run({"dataset": "hf://owner/news"}, status=75).stderr
+
+
 @pytest.mark.parametrize("name", ["corpsu/news", "data/news", "news"])
 def test_a_mistyped_folder_is_not_looked_up_on_the_hub(run, busy_hub, name):
     (run.folder / "corpus/news").mkdir(parents=True)
