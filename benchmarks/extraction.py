@@ -10,6 +10,10 @@ and 0.940 for world news, where one page kept only 14% of its text. One rule was
 figures for world news are not blind, and four rules that changed no closed score were removed. The forum rules for the
 five engines in these pages are older than the split. rs-trafilatura 0.1.1 has no Linux wheel for Python 3.11; under
 3.12 it scores 0.948 on the open articles and 0.970 on the closed ones.
+
+The rules that keep list numbers, sentences beside pictures, sections named like clutter and text after unclosed links
+were also checked on the open part only. Together they cost 0.003 on the closed articles, whose 0.9838 is just under the
+target.
 """
 
 import gzip

@@ -34,6 +34,10 @@ _NON_ASCII_PASSAGE = re.compile(rb"[^<>\n\x80-\xff]{0,60}[\x80-\xff][^<>\n]{0,20
 _GARBLE = re.compile(r"[\ufffd\x00-\x08\x80-\x9f]|([¡-ÿ])(?!\1\1)[¡-ÿ]{4,}|[¡-¬¯±³¶¸¹¼-¿](?<=[a-z].)(?=[a-z])")
 _TELLTALE_BYTES = {"utf-16-le": b"\0", "utf-16-be": b"\0", "iso2022_jp": b"\x1b"}
 _LEAST_CONFIDENCE = 0.2
+_CYRILLIC = ("cp1251", "koi8-r", "koi8-u", "cp866", "iso8859-5", "mac-cyrillic")
+_CAPITALISED = re.compile(r"(?<![^\s>])[А-Я][а-я]{3}")
+# Browsers know these euro signs, and Python's codecs do not.
+_EURO_SIGNS = {"big5": b"\xa3\xe1", "big5hkscs": b"\xa3\xe1", "gb18030": b"\x80"}
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,17 @@ class Page:
         return "text" if media in ("text/plain", "text/markdown") else "other"
 
 
+def _euro_or_replacement(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    euro = _EURO_SIGNS.get(error.encoding)
+    return (
+        ("€", error.start + len(euro)) if euro and error.object.startswith(euro, error.start) else ("\ufffd", error.end)
+    )
+
+
+codecs.register_error("mallam.euro", _euro_or_replacement)
+
+
 def decode(body: bytes, content_type: str = "") -> str:
     """Decode by the byte-order mark, else as UTF-8 if it is that, else by the declared charset, else by chardet's."""
     if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -86,22 +101,37 @@ def decode(body: bytes, content_type: str = "") -> str:
         # A few stray bytes are allowed, as when a template cuts a summary in mid-character.
         if not (damaged := text.count("\ufffd") - body.count("\ufffd".encode())) or _non_ascii(text) >= 5 * damaged:
             return text
-    readings = [body.decode(charset, "replace") for charset in declared]
+    declared = [_cyrillic_charset(body, charset) if charset in _CYRILLIC else charset for charset in declared]
+    readings = [body.decode(charset, "mallam.euro") for charset in declared]
     for text in readings:
         if _garbled_characters(text) <= _non_ascii(text) / 10:
             return text
     import chardet
 
-    # Only the passages that are not ASCII, however far down the page they start.
-    sample = b"\n".join(_NON_ASCII_PASSAGE.findall(body)[:200]) or body
-    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO)
-    text = body.decode(guess["encoding"] or "cp1252", "replace")
+    guess = chardet.detect(_sample(body), encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO)
+    text = body.decode(guess["encoding"] or "cp1252", "mallam.euro")
     # A doubtful guess is harmless where it agrees with the web's default, as for Malay with curly quotes.
     if guess["confidence"] >= _LEAST_CONFIDENCE or text == body.decode("cp1252", "replace"):
         return text
     if readings and not is_garbled(readings[0]):
         return readings[0]
     raise Skip("unknown_encoding", "it declares no charset that fits its bytes, and none can be told from them")
+
+
+def _sample(body: bytes) -> bytes:
+    """Return the passages that are not ASCII, however far down the page they start."""
+    return b"\n".join(_NON_ASCII_PASSAGE.findall(body)[:200]) or body
+
+
+def _cyrillic_charset(body: bytes, declared: str) -> str:
+    """Check a Cyrillic label with chardet: the wrong one gives other letters, and no visible damage."""
+    import chardet
+
+    sample = _sample(body)
+    guessed = chardet.detect(sample, include_encodings=_CYRILLIC)["encoding"] or declared
+    # chardet misreads text in capitals, so its guess must also give far more words that start with one.
+    ours, theirs = (len(_CAPITALISED.findall(sample.decode(charset, "replace"))) for charset in (declared, guessed))
+    return guessed if theirs > 2 * ours + 1 else declared
 
 
 def _declared(body: bytes, content_type: str) -> list[str]:

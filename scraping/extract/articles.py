@@ -41,6 +41,8 @@ _CLUTTER_WORDS = re.compile(
     r"|newsletter|subscri\w+|signup|login|promo\w*|sponsor\w*|ads?|advert\w*|banner|popup|modal|widget|teaser|popular"
     r"|trending|tags|meta|author|date|timestamp|gallery|slideshow|carousel|player|nocontent|cta|excerpt"
 )
+# These name a box of links or a picture's source, but a report's own sections too.
+_TOPIC_WORDS = re.compile(r"recommend[a-z]*|credits?", re.I)
 _CLUTTER_TAGS = frozenset(["nav", "aside", "footer", "form", "dialog", "menu", "label"])
 _CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementary", "dialog", "search"])
 _ITEMS = frozenset(["li", "tr", "dt", "dd", "pre"])
@@ -164,7 +166,8 @@ def _mark(element: HtmlElement) -> _Mark:
     if tag == "figcaption":
         return _Mark.FOREIGN
     anchor = element.get("id", "")
-    if anchor and _mark_by_names(anchor) and _is_named_after_its_words(element):
+    # The id of a paragraph or an item is a target for links, and names its subject.
+    if anchor and _mark_by_names(anchor) and (tag == "p" or tag in _ITEMS or _is_named_after_its_words(element)):
         anchor = ""
     if named := _mark_by_names(f"{element.get('class', '')} {anchor}"):
         return named
@@ -270,6 +273,8 @@ class _Outline:
             return _Mark.NONE if all_prose > _SHORT_ARTICLE else node.mark
         if node.mark == _Mark.CLUTTER and node.prose and node.element.tag not in _CLUTTER_TAGS:
             return _Mark.NONE if _continues_text(node, blocks) else node.mark
+        if node.mark == _Mark.FOREIGN and _is_named_after_its_topic(node.element, blocks):
+            return _Mark.NONE
         if node.mark or node.prose > _LONG_PARAGRAPH:
             return node.mark
         return _Mark.CLUTTER if _is_picture(node, blocks) else _Mark.NONE
@@ -291,7 +296,7 @@ class _Outline:
         kept = [block for block in candidates if not self._is_clutter(block, article)]
         while kept and self._is_trailer(kept[-1]):
             kept.pop()
-        return "\n".join(block.text for block in kept)
+        return "\n".join(block.numbered_text for block in kept)
 
     def _core(self) -> _Node | None:
         """Return the element with the most prose of its own, unless another lies closer after the headline."""
@@ -404,12 +409,22 @@ def _continues_text(node: _Node, blocks: list[Block]) -> bool:
     return is_plain and any(other is not None and other.tag == "p" for other in neighbours)
 
 
+def _is_named_after_its_topic(element: HtmlElement, blocks: list[Block]) -> bool:
+    """Tell a section of recommendations, or one on credit, from links to other stories and from a picture's credit."""
+    other_names = _TOPIC_WORDS.sub("", f"{element.get('class', '')} {element.get('id', '')}")
+    if element.tag == "figcaption" or _mark_by_names(other_names) or any(map(_is_link, blocks)):
+        return False
+    own = (block for block in blocks if block.tag in _ITEMS or _ends_sentence(block))
+    return sum(_size(block.text) - block.linked for block in own) >= _SENTENCE
+
+
 def _is_picture(node: _Node, blocks: list[Block]) -> bool:
-    """Tell whether an element holds only a picture and its caption."""
+    """Tell whether an element holds only a picture and its caption. Outside a <figure>, a sentence is no caption."""
     element, first = node.element, blocks[0]
     if element.tag not in ("figure", "div", "center") or first.tag in _ITEMS or first.tag in HEADINGS:
         return False
-    if element.tag != "figure" and (len(blocks) > 2 or first.tag == "p" or node.prose > _SHORT_ARTICLE):
+    is_text = len(blocks) > 2 or first.tag == "p" or node.prose > _SHORT_ARTICLE or any(map(_ends_sentence, blocks))
+    if element.tag != "figure" and is_text:
         return False
     has_image = element.find(".//img") is not None and element.find(".//blockquote") is None
     return has_image and (element.tag == "figure" or first.element.find(".//img") is None)

@@ -66,13 +66,15 @@ ENGINES = (
 )
 _ANY_QUOTE = "blockquote, div.quote"
 _SIGNATURES = ".signature"
-# A quote that names its author or links to a post repeats that post, even one on a page that we lack.
-_ATTRIBUTION = (
-    "[data-source^=post], aside[data-post], [data-author], [data-ipsquote-username], [data-ipsquote-contentcommentid], "
-    ".bbCodeBlock-sourceJump, .bbcode_postedby, .quotemain, .quotecontent, .alt2 > div > strong, "
-    "blockquote > div > cite, blockquote > cite, a[href*=findpost]"
+# A quote that links to a post repeats that post, even one on a page that we lack. A mere name may be a newspaper's.
+_POST_LINK = (
+    "[data-source^=post], aside[data-post], [data-ipsquote-contentcommentid], [data-cid], .bbCodeBlock-sourceJump, "
+    "a.AttributionLink, .bbcode_postedby a, cite a[href*=viewtopic], a[href*=findpost], a[href*='#post']"
 )
-_QUOTE_HEADINGS = ".bbCodeBlock-title, .attribution, .ipsQuote_citation"
+_QUOTE_TITLES = ".quotetop, .quotetitle, p.citation"  # these stand before their quote
+_QUOTE_HEADINGS = (
+    ".bbCodeBlock-title, .attribution, .ipsQuote_citation, .bbcode_postedby, blockquote > div > cite:first-child"
+)
 _QUOTE_MARK = "\ue000"
 _SHORT_REPLY = 80  # characters
 _RUN = 24  # characters; long enough that two texts do not share a run by chance, in any script
@@ -120,10 +122,14 @@ def _read_post(body: HtmlElement, engine: Engine | None, bodies: set[HtmlElement
         return [element for element in select(body, selector) if element not in bodies]
 
     quote_selector = engine.quotes if engine else _ANY_QUOTE
+    after_post_link = {title.getnext() for title in inside(_QUOTE_TITLES) if select(title, _POST_LINK)}
     remove(inside(f"{_SIGNATURES}, {engine.clutter}" if engine else _SIGNATURES))
     quotes = outermost(inside(quote_selector))
-    remove(quote for quote in quotes if select(quote, _ATTRIBUTION))
+    remove(quote for quote in quotes if quote in after_post_link or select(quote, _POST_LINK))
     remove(inside(_QUOTE_HEADINGS))
+    remove(name.getparent() for name in inside(".alt2 > div:first-child:not(:last-child) > strong"))  # vBulletin 3's
+    for lines in inside(".blockcode ol"):  # Discuz numbers the lines of code
+        lines.tag = "ul"
     for quote in outermost(inside(quote_selector)):
         quote.text, quote.tail = _QUOTE_MARK + (quote.text or ""), _QUOTE_MARK + (quote.tail or "")
     pieces = render(body, without=bodies).split(_QUOTE_MARK)

@@ -6,7 +6,7 @@ markup can neither lose nor reorder the words of a sentence.
 
 import copy
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -43,6 +43,20 @@ _CODE_SPACE = re.compile(r"[ \t\r\n\f]+")  # forums indent code with no-break sp
 _CONTROL_BYTES = bytes([*range(9), 11, *range(14, 32)])
 _FORM_FEED_TO_SPACE = bytes.maketrans(b"\f", b" ")
 _CLOSING = re.compile(rb"</(?:body|html|BODY|HTML)\s*>")
+# libxml2 puts what follows an unclosed link or ruby reading inside it. Each pattern stops at the next such tag.
+_LINE_TAG = rb"/?(?:p|div|br|h[1-6]|[uod]l|li|blockquote|section|article|main)\b"
+_UNCLOSED_LINK = re.compile(
+    rb"<a\s(?:[^<]++|<(?!/?a\b|%b))*+(?=<%b(?:[^<]++|<(?!/?a\b))*+(?!</))" % (_LINE_TAG, _LINE_TAG), re.I
+)
+_UNCLOSED_READING = re.compile(rb"<r(?:tc?|p)\b(?:[^<]++|<(?!/?r(?:tc?|p|b|uby)\b))*+(?=<r(?:tc?|p|b)\b)", re.I)
+_OWN_NUMBER = re.compile(r"\(?(?:\d{1,3}|[a-z]|[ivx]+)[.)]\s")
+_LIST_STYLES = {"lower-alpha": "a", "lower-latin": "a", "upper-alpha": "A", "upper-latin": "A", "lower-roman": "i",
+                "upper-roman": "I", "none": ""}  # fmt: skip
+_ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
+# What follows a number as part of its word, in Latin letters: ordinals, mostly. Other letters there are an exponent.
+_NUMBER_ENDING = re.compile(
+    r"[eoaºª]|(?i:st|nd|rd|th|[ap]m|tm|bis|ter|[eoa]s|i?[eè](?:re?|me)s?|(?:r|m|n?d|s?t)es?|e?[drtmvn][oa]s?|[èéú]|er?n)"
+)
 _DIGITS = "0123456789+-−=()"
 _MINUS_SIGNS = str.maketrans("‐‑‒–", "−−−−")
 _SCRIPT_DIGITS = {"sup": str.maketrans(_DIGITS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾"), "sub": str.maketrans(_DIGITS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎")}
@@ -65,6 +79,7 @@ def parse(text: str) -> HtmlElement:
         raise Skip("too_large", f"{len(data):,} bytes of HTML; the limit is {MAX_HTML_BYTES:,}")
     if len(data) > 3 * MAX_ELEMENTS and (tags := data.count(b"<") - data.count(b"</")) > MAX_ELEMENTS:
         raise Skip("too_large", f"{tags:,} elements; the limit is {MAX_ELEMENTS:,}")
+    data = _UNCLOSED_LINK.sub(rb"\g<0></a>", _UNCLOSED_READING.sub(b"", data))
     parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
     parser.set_element_class_lookup(etree.ElementDefaultClassLookup(element=HtmlElement))
     tree = etree.fromstring(data, parser) if data.strip() else None
@@ -112,6 +127,12 @@ class Block:
     """How many of its characters are in links."""
     breaks: int
     """The line breaks before it."""
+    number: str = ""
+    """That of the ordered list's item which it starts, such as "3. "."""
+
+    @property
+    def numbered_text(self) -> str:
+        return self.text if not self.number or _OWN_NUMBER.match(self.text) else self.number + self.text
 
 
 def blocks_of(root: HtmlElement, without: Collection[HtmlElement] = ()) -> list[Block]:
@@ -119,7 +140,7 @@ def blocks_of(root: HtmlElement, without: Collection[HtmlElement] = ()) -> list[
 
 
 def join_blocks(blocks: Iterable[Block]) -> str:
-    return "".join(f"{chr(10) * block.breaks}{block.text}" for block in blocks).lstrip("\n")
+    return "".join(f"{chr(10) * block.breaks}{block.numbered_text}" for block in blocks).lstrip("\n")
 
 
 def render(root: HtmlElement, without: Collection[HtmlElement] = ()) -> str:
@@ -150,6 +171,8 @@ class _Layout:
         self._space = ""
         self._own_lines: set[HtmlElement] = set()
         """The inline elements that their style puts on a line of their own."""
+        self._numbers: dict[HtmlElement, str] = {}
+        self._number = ""
 
     def read(self, root: HtmlElement) -> list[Block]:
         self._open.append((root, "div", False, ""))
@@ -178,6 +201,10 @@ class _Layout:
         self._open.append((element, block_tag, in_link, spacing))
         if not is_root and self._is_hidden(element, tag, style):
             return False
+        if tag == "ol" and not spacing:  # in code, it numbers the lines
+            self._numbers.update(_item_numbers(element))
+        elif tag == "li":
+            self._number += self._numbers.get(element, "")
         if style and tag in ("span", "font"):
             if raised := _RAISED_STYLE.search(style):  # word processors write <sup> and <sub> so
                 tag = raised[1].lower()
@@ -213,6 +240,8 @@ class _Layout:
         tag = element.tag
         if tag in _BREAKS:
             self._end_block(_BREAKS[tag])
+            if element in self._numbers:
+                self._number = ""
         elif element in self._own_lines:
             self._space = "\n"
         self._open.pop()
@@ -266,8 +295,8 @@ class _Layout:
             # Soft hyphens and byte-order marks are invisible, and would split a word for every later stage.
             text = "".join(self._pieces).replace("\xad", "").replace("\ufeff", "").replace("\xa0", " ")
             if text := text.strip("\r\n").rstrip():
-                self._blocks.append(Block(text, self._holder[0], self._holder[1], self._linked, self._breaks))
-                self._breaks = 0
+                self._blocks.append(Block(text, *self._holder[:2], self._linked, self._breaks, self._number))
+                self._breaks, self._number = 0, ""
             self._pieces, self._linked = [], 0
         self._breaks, self._space = max(self._breaks, breaks), ""
 
@@ -283,7 +312,7 @@ class _Layout:
             column = linked = 0
             for cell in row.iterchildren("td", "th"):
                 inner = [] if self._is_hidden(cell, "td", cell.get("style")) else blocks_of(cell, self._without)
-                text = " ".join(" ".join(block.text for block in inner).split())
+                text = " ".join(" ".join(block.numbered_text for block in inner).split())
                 linked += sum(block.linked for block in inner)
                 while column in texts:
                     column += 1
@@ -296,13 +325,35 @@ class _Layout:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                self._blocks.append(Block(" | ".join(cells).lstrip(), row, "tr", linked, self._breaks))
-                self._breaks = 1
+                self._blocks.append(Block(" | ".join(cells).lstrip(), row, "tr", linked, self._breaks, self._number))
+                self._breaks, self._number = 1, ""
+
+
+def _item_numbers(ordered: HtmlElement) -> Iterator[tuple[HtmlElement, str]]:
+    """Yield the items of an ordered list, each with the number or letter that a browser shows before it."""
+    styles = (
+        _LIST_STYLES.get(word) for word in re.findall(r"list-style[\w-]*\s*:\s*([\w-]+)", ordered.get("style", ""))
+    )
+    kind = next((style for style in styles if style is not None), ordered.get("type") or "1")
+    items = [item for item in ordered.iterchildren("li") if not _HIDDEN_STYLE.search(item.get("style", ""))]
+    step = 1 if ordered.get("reversed") is None else -1
+    number = _integer(ordered, "start", 1 if step > 0 else len(items)) - step
+    for item in items if kind else ():
+        label = str(number := _integer(item, "value", number + step))
+        if kind in ("a", "A") and 0 < number <= 26:
+            label = chr(ord(kind) + number - 1)
+        elif kind in ("i", "I") and 0 < number < 40:
+            label = "x" * (number // 10) + _ROMAN_UNITS[number % 10]
+        yield item, f"{label.upper() if kind == 'I' else label}. "
+
+
+def _integer(element: HtmlElement, name: str, default: int) -> int:
+    value = element.get(name, "").strip()[:9]
+    return int(value) if value.removeprefix("-").isdecimal() else default
 
 
 def _span(cell: HtmlElement, name: str) -> int:
-    value = cell.get(name, "").strip()[:9]
-    return max(1, int(value)) if value.isdecimal() else 1
+    return max(1, _integer(cell, name, 1))
 
 
 def _holds_data(table: HtmlElement) -> bool:
@@ -345,9 +396,11 @@ def _raised_or_lowered(element: HtmlElement, tag: str, before: str) -> str | Non
     word = text.strip()
     if re.fullmatch(r"[-−+(]*[0-9][-−+=()0-9]*|[-−+]", word):
         return text.translate(_SCRIPT_DIGITS[tag])
-    # 1st, 2e and Mme are words, and [3] is a note; 2^n, e^kt and V_max are not.
+    # 1st, 2e and Mme are words, and [3] is a note; 2^mn, e^kt and V_max are not.
     is_variable = before[1].islower() and not before[0].isalpha()
-    is_ending = word.isalpha() and not is_variable and (len(word) > 1 or (before[1].isdigit() and word in "eoaºª"))
+    is_ending = word.isalpha() and not is_variable and len(word) > 1
+    if before[1].isdigit() or before[1] == ")":
+        is_ending = bool(_NUMBER_ENDING.fullmatch(word)) or (is_ending and not word.isascii())
     if (tag == "sup" and is_ending) or not re.match(r"[\w)][-−+±√(]*\w", before[1] + text):
         return None
     return ("^" if tag == "sup" else "_") + text.replace(word, _grouped(word))

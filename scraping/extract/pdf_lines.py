@@ -51,6 +51,8 @@ class Glyph:
     baseline: float
     index: int
     after_space: bool
+    non_joiner: str = ""
+    """The zero-width non-joiner after it, where PDFium left that out."""
 
 
 @dataclass
@@ -172,6 +174,8 @@ def _widen_clusters(page: Any, handle: Any, lines: list[Line]) -> None:
     for drawn in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT]):
         if own := last_glyph.get(ctypes.cast(drawn.raw, ctypes.c_void_p).value):
             owner = own
+        elif _is_non_joiner(drawn):
+            _restore_non_joiner(drawn.get_matrix().on_point(0, 0), lines)
         elif owner:
             (line, position), (left, _, right, _) = owner, drawn.get_bounds()
             glyph = line.glyphs[position]
@@ -182,6 +186,28 @@ def _widen_clusters(page: Any, handle: Any, lines: list[Line]) -> None:
                     line.glyphs[position + 1 : position + 2] if not _RIGHT_TO_LEFT.search(glyph.text) else ()
                 ):
                     following.after_space = following.left - glyph.right > _WORD_GAP * line.em
+
+
+def _is_non_joiner(drawn: Any) -> bool:
+    """Chromium draws one as an empty glyph with an ActualText, and PDFium's text skips empty glyphs."""
+    text, size = (ctypes.c_ubyte * 4)(), ctypes.c_ulong()
+    for index in range(pdfium.FPDFPageObj_CountMarks(drawn.raw)):
+        pdfium.FPDFPageObjMark_GetParamBlobValue(
+            pdfium.FPDFPageObj_GetMark(drawn.raw, index), b"ActualText", text, len(text), size
+        )
+    return bytes(text) == "\ufeff\u200c".encode("utf-16-be")
+
+
+def _restore_non_joiner(origin: tuple[float, float], lines: list[Line]) -> None:
+    """Put it after the right-to-left letter that ends where it is drawn."""
+    x, y = origin
+    for line in (line for line in lines if abs(line.glyphs[0].baseline - y) < line.em):
+        letters = (glyph for glyph in line.glyphs if _RIGHT_TO_LEFT.match(glyph.text) and not _is_mark(glyph.text))
+        near = [
+            g for g in letters if max(abs(g.left - x), abs(g.baseline - y)) < line.em / 2 and g.left + g.right > 2 * x
+        ]
+        if near:
+            min(near, key=lambda glyph: glyph.left + glyph.right).non_joiner = "\u200c"
 
 
 def _line_text(line: Line, page_is_rtl: bool) -> str:
@@ -227,6 +253,7 @@ def _visual_order(line: Line) -> list[str]:
         middle = (mark.left + mark.right) / 2
         distances = [max(glyph.left - middle, middle - glyph.right) for glyph, _ in bases]
         seen[distances.index(min(distances))] += mark.text
+    seen = [letter + glyph.non_joiner for letter, (glyph, _) in zip(seen, bases, strict=True)]
     reaches = list(accumulate((glyph.right for glyph, _ in bases), max))
     for position in reversed(range(1, len(bases))):
         (glyph, word), (_, word_before) = bases[position], bases[position - 1]

@@ -16,6 +16,7 @@ from .web import Reply, article, links, page, prose, warc
 
 MANDARIN = "小镇老街上的一家咖啡店已经营业六十年，最近由店主的孙女正式接手。她原本在城里当会计师，决定辞职回乡。"
 ARABIC = "افتتحت المدينة مكتبة جديدة قرب النهر، ويمكن للأطفال استعارة الكتب مجانا طوال أيام الأسبوع."
+RUSSIAN = "Ученики читают новую книгу в библиотеке, которая открылась вчера в Казани."
 CASES = Path(__file__).with_name("cases")
 ANY = Source.model_validate({"url": "http://site.invalid/"})
 
@@ -49,6 +50,14 @@ def test_legacy_encodings_after_20_kb_of_ascii_give_the_exact_text(serve, run):
         ("朱镕基", "gbk", "gb2312"),
         ("小鎮老街上的一家咖啡店已經營業六十年，最近由店主的孫女正式接手。", "big5", ""),
         ("biasa", "ascii", "zip"),
+        ("咖啡每杯€3，蛋糕€五。", "cp950", "big5"),
+        (RUSSIAN, "cp1251", "koi8-r"),
+        (RUSSIAN, "koi8-r", "windows-1251"),
+        (RUSSIAN, "cp866", "windows-1251"),
+        (f"{RUSSIAN} Там были гости из Москвы и Самары.", "cp1251", "iso-8859-5"),
+        (RUSSIAN.upper() * 20, "cp1251", "windows-1251"),
+        (RUSSIAN.upper() * 20, "koi8-r", "koi8-r"),
+        ("Учні читають нову книжку в бібліотеці, що відкрилася вчора.", "koi8-u", "koi8-u"),
     ],
 )
 def test_a_page_is_decoded_as_its_author_meant(text, encoding, declared):
@@ -222,6 +231,12 @@ WHOLE_PAGES = {
     "question around a link": f'{BODY}<p>Adakah <a href="/x">{MORE[:-1]}</a>?</p>',
     "lead that asks": f"<header><h1>Tajuk</h1><p>{MORE[:-1]}?</p></header><div>{BODY}</div>",
     "Thai lead": f"<header><h1>Tajuk</h1><p>{THAI}</p></header><div>{f'<p>{THAI * 3}</p>' * 6}</div>",
+    "sentence beside a picture": f'{BODY}<div><img src="a.jpg"><div>Tuang air dahulu.</div></div><p>{MORE}</p>',
+    "unclosed link": f'<p>{MORE[:-1]} <a href="/x">di sini.{BODY}<p>{prose(7)} <a href="/y">Ini</a> juga.</p>',
+    "unclosed link around a picture": f'{BODY}<a href="/x"><img src="a.jpg"><h2>Kos</h2><p>{MORE}</p>',
+    "recommendations": f'{BODY}<section class="recommendations"><h2>Syor</h2><p>{MORE}</p></section>',
+    "section on credit": f'{BODY}<div id="credit-risk"><h2>Risiko</h2><p>{MORE}</p></div>',
+    "paragraphs with ids": f'<p id="credit-risk">Risikonya kecil.</p>{BODY}<p id="informed-consent">{MORE}</p>',
     "comment in code": f'{BODY}<div><code class="comments">// satu</code></div><p>{MORE}</p>',
 }
 
@@ -236,6 +251,18 @@ def test_a_hidden_copy_and_a_box_of_related_stories_stay_out():
     copy = f'<div style="display:none"><p>{prose(0)}</p></div>'
     box = f'<div id="related-posts"><h3>Related posts</h3><p>{MORE}</p></div>'
     assert text_of(page(f"<main>{BODY}{copy}{box}</main>")) == "\n".join(map(prose, range(6)))
+
+
+def test_recommended_stories_a_card_and_a_pictures_credit_stay_out():
+    others = f'<div class="recommendations"><h3><a href="/x">Harga ikan naik</a></h3><p>{MORE}</p></div>'
+    card = f'<a href="/y"><div><p>{MORE}</p></div></a>'
+    picture = '<div><img src="a.jpg"><span>Sawah di Kedah</span></div><p class="photo-credit">Foto: Arkib.</p>'
+    assert text_of(page(f"<main>{picture}{BODY}{others}{card}</main>")) == "\n".join(map(prose, range(6)))
+
+
+def test_an_articles_ordered_list_keeps_its_numbers():
+    steps = '<ol start="3"><li>Basuh beras.<li><p>Masak:</p><ol type="a"><li>rebus<li>kukus</ol></ol>'
+    assert text_of(page(f"<main>{BODY}{steps}</main>")).endswith("\n3. Basuh beras.\n4. Masak:\na. rebus\nb. kukus")
 
 
 KATEX = '<math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2</annotation></semantics></math>'
@@ -261,6 +288,12 @@ KATEX = '<math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2
         ('Satu<span style="display:block">dua</span>tiga', "Satu\ndua\ntiga"),
         ('<span style="display:block; float:left">S</span>atu<span hidden>palsu</span>', "Satu"),
         ('Nabi <img alt="ﷺ"> bersabda', "Nabi ﷺ bersabda"),
+        ("2<sup>mn</sup> (a+b)<sup>mn</sup> 4<sup>TH</sup> 1<sup>ère</sup>", "2^mn (a+b)^mn 4TH 1ère"),
+        ("<ruby>明<rt>あ<rb>日<rp>(<rt>す<rp>)<rb>朝<rt>あさ</ruby>は", "明日朝は"),
+        ("<ol reversed><li>a<li><li>b</ol>c", "3. a\n1. b\n\nc"),
+        ('<ol type="I"><li value="14">a<li style="display:none">b<li>c</ol>', "XIV. a\nXV. c"),
+        ('<ol style="list-style-type: lower-alpha"><li>satu<li>(b) dua</ol>', "a. satu\n(b) dua"),
+        ('<ol style="list-style: none"><li>a</ol><pre><ol><li>b = 1</ol></pre>', "a\n\nb = 1"),
         ("RM<del>50</del><ins>40</ins>", "RM50 40"),
         ("<p>Tekan <button>OK</button> dahulu.</p><button>Kongsi</button>", "Tekan OK dahulu."),
         ("per&shy;pus<wbr>takaan", "perpustakaan"),

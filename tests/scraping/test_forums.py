@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -7,9 +8,10 @@ from mallam.scraping.crawl.archive import Request
 from mallam.scraping.crawl.scope import Scope
 from mallam.scraping.extract.forums import thread_place
 
+from .test_extraction import text_of
 from .web import links, page, prose
 
-# A post, a quote that names its author, and the address of page n (from 1).
+# A post, a quote that links to an earlier one, and the address of page n (from 1).
 ENGINES = {
     "discourse": (
         '<div class="topic-body crawler-post"><div class="crawler-post-meta">Ali</div><div class="post">{}'
@@ -25,12 +27,12 @@ ENGINES = {
     ),
     "invision": (
         '<div data-role="commentContent"><p>{}</p></div><div data-role="memberSignature">Tandatangan</div>',
-        '<blockquote class="ipsQuote" data-ipsquote-username="Ali">{}</blockquote>',
+        '<blockquote class="ipsQuote" data-ipsquote-contentcommentid="1">{}</blockquote>',
         lambda n: "/topic/7-cili/" + f"page/{n}/" * (n > 1),
     ),
     "lowyat": (
         '<div class="postcolor post_text">{}<span class="edit">Disunting</span></div><div class="signature">T</div>',
-        '<div class="quotetop">QUOTE(Ali @ Jan 1)</div><div class="quotemain">{}</div>',
+        '<div class="quotetop">QUOTE(Ali)<a href="?act=findpost"></a></div><div class="quotemain">{}</div>',
         lambda n: "/topic/7" + f"/+{20 * (n - 1)}" * (n > 1),
     ),
     "discuz": (
@@ -40,13 +42,13 @@ ENGINES = {
     ),
     "phpbb": (
         '<div class="postbody"><h3>Re: Cili</h3><div class="content">{}</div><div class="signature">T</div></div>',
-        "<blockquote><div><cite>Ali wrote:</cite>{}</div></blockquote>",
+        '<blockquote><div><cite>Ali <a href="viewtopic.php?p=1#p1">wrote</a>:</cite>{}</div></blockquote>',
         lambda n: f"/viewtopic.php?f=2&t=7&start={15 * (n - 1)}" if n > 1 else "/viewtopic.php?t=7",
     ),
     "vbulletin": (
         '<div id="post_message_1">{}</div><div>______<br>Tandatangan</div>',
         '<div><div class="smallfont">Quote:</div><table><tr><td class="alt2"><div>Originally Posted by '
-        "<strong>Ali</strong></div><div>{}</div></td></tr></table></div>",
+        '<strong>Ali</strong><a href="showthread.php?p=1#post1"></a></div><div>{}</div></td></tr></table></div>',
         lambda n: "/showthread.php?7-Cili" + f"/page{n}" * (n > 1),
     ),
 }
@@ -63,6 +65,20 @@ def test_a_thread_is_one_document_in_order_without_signatures_or_quotes(serve, r
     run({"url": site.url, "max_depth": 1})
     assert run.texts() == {address(1): "\n\n".join(text for pair in posts.values() for text in pair)}
     assert json.loads(run.rows()[0]["meta"])["pages"] == 11
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_quote_that_only_names_its_source_stays_unless_it_repeats_a_post(serve, run, engine):
+    post, quote, _ = ENGINES[engine]
+    quote = re.sub(r'<a .*?</a>| data-[\w-]+="[^"]*"', "", quote)
+    posts = [quote.format(prose(1)) + prose(2), quote.format(prose(2)) + prose(3)]
+    run({"url": serve({"/": page("".join(map(post.format, posts)))}).url, "max_depth": 0})
+    assert run.texts() == {"/": "\n\n".join(map(prose, (1, 2, 3)))}
+
+
+def test_lines_of_code_in_a_post_are_not_numbered():
+    code = '<div class="blockcode"><div><ol><li>a = 1<li>b = 2</ol></div></div>'
+    assert text_of(ENGINES["discuz"][0].format(f"<ol><li>Taip:</ol>{code}")) == "1. Taip:\n\na = 1\nb = 2"
 
 
 def test_a_quote_from_outside_stays_and_repeats_across_pages_go(serve, run):
