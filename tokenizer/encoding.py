@@ -91,7 +91,8 @@ class TableEncoder:
         except ImportError:
             self._unusable = "it is not installed"
         except Exception as error:  # its refusals have no class of their own
-            self._unusable = f"it refuses this tokenizer: {error}"
+            cause = str(error).partition("\n")[0]  # the rest is a place in its source
+            self._unusable = f"it refuses this tokenizer: {cause}"
 
     def doubt(self, table: pa.Table) -> str | None:
         """Why gigatoken cannot be used, if it cannot. It is tried on documents from all over the table."""
