@@ -146,7 +146,7 @@ def _likely_format(file: InputFile) -> str:
         except UserError:
             return format
         return format if likely == "lines" and file.suffix else likely  # a long book looks the same
-    needs_quotes_off = format == "csv" and "`format: unquoted_tsv`" in str(_first_rows(file, ReadOptions()))
+    needs_quotes_off = format == "csv" and "If quotes are part of the text" in str(_first_rows(file, ReadOptions()))
     return "unquoted_tsv" if needs_quotes_off else format
 
 

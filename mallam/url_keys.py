@@ -23,6 +23,8 @@ _ALWAYS_A_KEY = re.compile(
 # `?key=banjir` is a search, so these count only with a value that no one would type. A page's token is a cursor.
 _MAYBE_A_KEY = re.compile(r"(?!.*(page|next|cursor|continu|resum)).*(key|token|auth|appid|sig|jwt|pass|pwd|sessionid)")
 _RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d).{8,}|(?=.*[a-z][A-Z])[\w.-]{16,}|\d{10,}|[A-Za-z]{20,}")
+# No one searches by these, so a value of any letters counts.
+_USUALLY_A_KEY = re.compile(r"(?!\w*(page|next|cursor|continu|resum))\w*(token|jwt|pwd|appid|sessionid)=.{8}")
 # These also name a product or a version, so only a long value counts.
 _SELDOM_A_KEY = re.compile(r"(api|bearer|clientid|code)=(?=.*[A-Za-z])(?=.*\d)[^-]{20}")
 _SHORTEST_UNIQUE = 8
@@ -35,7 +37,7 @@ def without_keys(text: str, replacement: Callable[[str, str], str] = lambda name
         name, value = match.groups()
         plain = re.sub(r"[\W_]", "", unquote(name)).lower()
         is_key = _ALWAYS_A_KEY.search(plain) or (_MAYBE_A_KEY.fullmatch(plain) and _RANDOM.fullmatch(value))
-        is_key = is_key or _SELDOM_A_KEY.match(f"{plain}={value}")
+        is_key = is_key or _USUALLY_A_KEY.match(f"{plain}={value}") or _SELDOM_A_KEY.match(f"{plain}={value}")
         return f"{name}={replacement(name, value)}" if is_key and not re.search(r"\{|%7[Bb]", value) else match[0]
 
     return _PARAMETER.sub(replace, _PASSWORD.sub(r"\1:REDACTED@", text))

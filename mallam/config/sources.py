@@ -27,8 +27,8 @@ from . import yaml_files
 from .base import Section, Several, Size, Written
 
 Format = Literal[
-    "auto", "jsonl", "json", "csv", "unquoted_tsv", "parquet", "text", "lines", "paragraphs", "mediawiki",
-    "wikiextractor",
+    "auto", "jsonl", "json", "json_table", "csv", "unquoted_tsv", "parquet", "text", "lines", "paragraphs",
+    "mediawiki", "wikiextractor",
 ]  # fmt: skip
 
 

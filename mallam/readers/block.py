@@ -111,7 +111,7 @@ def _file_blocks(
                 yield from grouped(formats.csv_entries(file, opened, options))
             elif format == "wikiextractor" and not opened.head.startswith(b"{"):  # it also writes JSON
                 yield from grouped(formats.wikiextractor_entries(file, opened))
-            elif formats.has_row_a_line(opened.start(), format, options.text_field):
+            elif formats.has_row_a_line(opened.start(), format, options):
                 yield from _line_blocks(file, opened, source, options, block_bytes, in_memory)
             else:
                 yield from grouped(formats.json_entries(file, opened, options))
@@ -129,7 +129,7 @@ def _content_size(file: InputFile, enough: int) -> int:
 
 
 def _warn_of_doubts(files: list[InputFile], options: ReadOptions) -> None:
-    found = [file for file in files if file.in_folder and not file.is_code(options)]
+    found = [file for file in files if file.in_folder and not file.is_code(options) and file.suffix != ".php"]
     if left := [(file, remedy) for file in found if (remedy := formats.how_to_convert(file, options))]:
         others = f" Nor are {len(left) - 1:,} more of such kinds." * (len(left) > 1)
         warn(f"{left[0][0].path} is not read: {left[0][1]}.{others}")

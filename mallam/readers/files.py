@@ -163,11 +163,12 @@ def plain_bytes(files: Sequence[InputFile]) -> int | None:
 def mostly_code(files: Sequence[InputFile]) -> bool:
     """Whether a third or more of the files are programs, which outnumber the pages and outweigh the corpus.
 
-    A saved site's scripts and styles are not programs, and a corpus often lies beside the script that fetched it.
+    A saved site's scripts, styles and .php pages are not programs, and a corpus often lies beside the script that
+    fetched it.
     """
     suffixes = [file.suffix for file in files]
-    pages = sum(suffix in PAGE_SUFFIXES for suffix in suffixes)
-    of_programs = CODE_SUFFIXES - {".js", ".css"} if pages else CODE_SUFFIXES
+    pages = sum(suffix in (*PAGE_SUFFIXES, ".php") for suffix in suffixes)
+    of_programs = CODE_SUFFIXES - {".js", ".css", ".php"} if pages else CODE_SUFFIXES
     programs = [file.size for file, suffix in zip(files, suffixes, strict=True) if suffix in of_programs]
     if 3 * len(programs) < len(files) or len(programs) <= pages:
         return False

@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 from ..config.sources import ReadOptions
 from ..errors import UserError
 from .files import (
+    CODE_SUFFIXES,
     COMPRESSIONS,
     MAX_ROW_BYTES,
     PAGE_SUFFIXES,
@@ -25,7 +26,18 @@ from .files import (
     checked,
     open_text,
 )
-from .rows import CHOOSE, MAX_NESTING, TextField, is_turn, may_be_chat, names_text, parse_json, without_surrogates
+from .rows import (
+    CHOOSE,
+    MAX_NESTING,
+    TURN_KEYS,
+    TextField,
+    has_chat_role,
+    is_turn,
+    may_be_chat,
+    names_text,
+    parse_json,
+    without_surrogates,
+)
 
 _CHUNK = 1 << 20
 _PARSED_WHOLE = 4 << 20
@@ -34,6 +46,7 @@ _SPACE = re.compile(r"(?:[ \t\r\n\ufeff\x1a]+|\xef\xbb\xbf)*")  # with byte-orde
 _DELIMITERS = ",;\t|"
 
 _SCRAPE = "turn it into documents with `mallam scrape` first"
+_SUBTITLES = (".srt", ".vtt", ".sbv", ".ass", ".ssa")
 _HOW_TO_CONVERT = {
     suffix: remedy
     for suffixes, remedy in {
@@ -45,13 +58,21 @@ _HOW_TO_CONVERT = {
         ".arrow .feather .pkl .pickle .sqlite .sqlite3 .db": "it is a binary table; save it as Parquet or JSON lines",
         ".lz4 .br .lzma": "its compression is not supported; decompress it",
         ".ipynb": "it is a notebook; save its text as a file, or keep its JSON with `format: text`",
+        " ".join(_SUBTITLES): "it holds subtitles; save their words as text, or keep the timings with `format: text`",
+        ".mhtml .mht": "it is a page packed as MIME; save it as HTML, or keep it as it is with `format: text`",
         ".pdf": f"it is a PDF; {_SCRAPE}",
         ".warc .wet": f"it is a web archive; {_SCRAPE}",
         " ".join(PAGE_SUFFIXES): f"it is a web page; {_SCRAPE}, or keep its markup with `format: text`",
     }.items()
     for suffix in suffixes.split()
 }
-_MARKUP_SUFFIXES = (*PAGE_SUFFIXES, ".ipynb")
+_MARKUP_SUFFIXES = (*PAGE_SUFFIXES, *_SUBTITLES, ".mhtml", ".mht", ".ipynb")
+_SCRIPT = "it is a program in a folder that is not code; to read it, name it or set `format: text`"
+_PHP = (
+    "it is either a saved page or a program. For `mallam scrape` to extract pages, set `profile: prose` "
+    "(--set profile=prose); for programs, set `profile: code` in a run file, or `format: text` (--format text)"
+)
+_ROW_OR_TABLE = "set `format: jsonl` if the file is one document, or `format: json_table` if it is a table of them"
 _OTHER_XML = "it is XML but not a MediaWiki dump; convert it to JSON lines, or keep its markup with `format: text`"
 _MISNAMED = {
     rb"\{\\rtf": "it is RTF; convert it, as with `pandoc FILE -f rtf -t plain -o FILE.txt`",
@@ -124,6 +145,9 @@ def how_to_convert(file: InputFile, options: ReadOptions) -> str | None:
     """What to do with a file whose suffix says that it cannot be read as it is."""
     if (suffix := file.suffix) in _MARKUP_SUFFIXES and (options.format != "auto" or options.is_code or file.among_code):
         return None
+    is_outside_code = file.in_folder and not (options.is_code or file.among_code)
+    if is_outside_code and suffix in CODE_SUFFIXES and options.format in ("auto", "lines", "paragraphs"):
+        return _PHP if suffix == ".php" else _SCRIPT
     return _HOW_TO_CONVERT.get(suffix) if options.format in ("auto", "text", "lines", "paragraphs") else None
 
 
@@ -182,7 +206,7 @@ def _markup(file: InputFile, start: str) -> BadRow | None:
 def text_entries(file: InputFile, options: ReadOptions) -> Iterator[Entry]:
     """The whole file, or each of its lines or paragraphs."""
     if remedy := how_to_convert(file, options):
-        yield Entry(file.name, file.name, (Skipped if file.in_folder else WrongKind)(remedy))
+        yield Entry(file.name, file.name, (Skipped if file.in_folder and remedy != _PHP else WrongKind)(remedy))
         return
     with open_text(file.path, options.encoding) as opened:
         if problem := _unreadable(file, opened, options):
@@ -219,7 +243,7 @@ def _passages(file: InputFile, text: TextIO, by_line: bool) -> Iterator[tuple[in
 # JSON
 
 
-def has_row_a_line(start: str, format: str, text_field: TextField) -> bool:
+def has_row_a_line(start: str, format: str, options: ReadOptions) -> bool:
     """Whether JSON is laid out as lines, which can be cut without parsing. Both suffixes are used for both layouts."""
     first, _, rest = start.lstrip().partition("\n")
     if "\r" in first.strip():
@@ -232,7 +256,7 @@ def has_row_a_line(start: str, format: str, text_field: TextField) -> bool:
         return format == "jsonl" or bool(re.match(r"(?:\{.*\}\r?(?:\n|\Z)){2}", rest))  # only its first row is bad
     if isinstance(value, list):
         return bool(value and is_turn(value[0]) and rest.strip())
-    return bool(rest.strip()) or _rows_in(value, text_field) is None
+    return bool(rest.strip()) or _whole_table(value, options) is None
 
 
 def _rows_in(value: Any, text_field: TextField) -> list[Any] | None:
@@ -256,11 +280,33 @@ def _rows_in(value: Any, text_field: TextField) -> list[Any] | None:
     return lists[0] if not is_row and len(lists) == 1 and not is_turn(lists[0][0]) else None  # {"data": [...]}
 
 
+def _whole_table(value: Any, options: ReadOptions) -> list[Any] | None:
+    """The rows of a file that is one object. Where that could also be one row, `format` must say which."""
+    text_field = options.text_field
+    if (rows := _rows_in(value, text_field)) or not isinstance(value, dict) or options.format == "jsonl":
+        return rows
+    if not (text := next((key for key in value if names_text([key], text_field)), None)):
+        return None
+    lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
+    for key, items in lists.items():
+        holds_rows = isinstance(items[0], dict) and names_text(list(items[0]), text_field) and not is_turn(items[0])
+        if holds_rows and not names_text([key], text_field):
+            rows, doubt = items, f"it has both a text in '{text}' and rows with texts in '{key}'"
+        elif key != text and 1 < len(items) == len(lists.get(text, ())):
+            columns = [name for name, each in lists.items() if len(each) == len(items)]
+            rows = [value | {name: value[name][at] for name in columns} for at in range(len(items))]
+            doubt = f"'{text}' and '{key}' are lists of one length, like columns, but other fields are not"
+        else:
+            continue
+        return rows if options.format == "json_table" else [WrongKind(f"{doubt}; {_ROW_OR_TABLE}")]
+    return None
+
+
 class _JsonCursor:
-    """Finds where each JSON value ends, holding one at a time. Streaming libraries refuse NaN, which Python writes."""
+    """Finds where each JSON value ends, holding one at a time. ijson refuses NaN, which Python writes."""
 
     def __init__(self, opened: TextFile, file: InputFile) -> None:
-        self._file, self._name, self._folder = opened.text, file.name, file.folder
+        self._file, self._name, self.folder = opened.text, file.name, file.folder
         # Latin-1 shows where values of UTF-8 end, and gives their bytes back, at the cost of a copy.
         self._codec = "latin-1" if opened.is_utf8 else "utf-8"
         if opened.is_utf8:
@@ -321,7 +367,7 @@ class _JsonCursor:
         return ((self.place, self.value()) for _ in self.items("]"))
 
     def error(self, problem: str) -> UserError:
-        return UserError(f"{self._folder}{self.place}: {problem}. Fix it: JSON cannot be read past a fault.")
+        return UserError(f"{self.folder}{self.place}: {problem}. Fix it: JSON cannot be read past a fault.")
 
     def _fill(self) -> bool:
         held = len(self._text) - self._at
@@ -333,37 +379,60 @@ class _JsonCursor:
 
 
 def json_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
-    values = _json_values(_JsonCursor(opened, file), options.text_field)
+    values = _json_values(_JsonCursor(opened, file), options)
     for row, (place, value, size) in enumerate(values, 1):
         yield Entry(f"{place} (row {row})", f"{file.id_prefix}:{row}", value, size)
 
 
-def _json_values(cursor: _JsonCursor, text_field: TextField) -> Iterator[tuple[str, Any, int]]:
+def _json_values(cursor: _JsonCursor, options: ReadOptions) -> Iterator[tuple[str, Any, int]]:
     is_first = True
     while mark := cursor.peek():
         place = cursor.place
         if mark == "[":
-            yield from ((place, raw, len(raw)) for place, raw in cursor.elements())
+            yield from ((place, raw, len(raw)) for place, raw in _array_rows(cursor, options.format))
         else:
             whole = bytearray(cursor.value(_PARSED_WHOLE if mark == "{" else None))
             if not whole:
-                yield from ((place, raw, len(raw)) for place, raw in _long_object(cursor, whole, text_field))
+                yield from ((place, raw, len(raw)) for place, raw in _long_object(cursor, whole, options))
             if whole:
                 is_alone = is_first and not cursor.peek()
-                rows = _table(bytes(whole), text_field, is_alone) or [bytes(whole)]
+                rows = _table(bytes(whole), options, is_alone) or [bytes(whole)]
                 yield from ((place, row, len(whole) // len(rows)) for row in rows)
         is_first = False
 
 
-def _table(raw: bytes, text_field: TextField, is_alone: bool = False) -> list[Any] | None:
+def _array_rows(cursor: _JsonCursor, format: str) -> Iterator[tuple[str, bytes]]:
+    """Yields an array's elements, or the whole array if they are the turns of one chat."""
+    elements, turn = cursor.elements(), None
+    if not (first := next(elements, None)):
+        return
+    with contextlib.suppress(BadRow):
+        turn = parse_json(first[1])
+    if format == "json_table" or not (isinstance(turn, dict) and has_chat_role(turn)):
+        yield from itertools.chain([first], elements)
+    elif format != "jsonl" and (own := turn.keys() - TURN_KEYS):  # such as the id of each turn's chat
+        raise UserError(f"{cursor.folder}{first[0]}: it is a chat's turn, but also has '{min(own)}'; {_ROW_OR_TABLE}.")
+    else:
+        chat = bytearray(b"[" + first[1])
+        for _, raw in elements:
+            chat += b"," + raw
+            if len(chat) > MAX_ROW_BYTES:
+                raise cursor.error(TOO_LARGE)
+        yield first[0], bytes(chat) + b"]"
+
+
+def _table(raw: bytes, options: ReadOptions, is_alone: bool = False) -> list[Any] | None:
     """An object with a text of its own can be a table only as the whole file: among others, it is a row."""
     with contextlib.suppress(BadRow):
-        if isinstance(value := parse_json(raw), dict) and (is_alone or not names_text(list(value), text_field)):
-            return _rows_in(value, text_field)
+        value = parse_json(raw)
+        if is_alone:
+            return _whole_table(value, options)
+        if isinstance(value, dict) and not names_text(list(value), options.text_field):
+            return _rows_in(value, options.text_field)
     return None
 
 
-def _long_object(cursor: _JsonCursor, held: bytearray, text_field: TextField) -> Iterator[tuple[str, bytes]]:
+def _long_object(cursor: _JsonCursor, held: bytearray, options: ReadOptions) -> Iterator[tuple[str, bytes]]:
     """Yields the rows of a list that the object wraps. If it wraps none, it is left in `held`."""
     place, wraps = cursor.place, False
 
@@ -383,14 +452,14 @@ def _long_object(cursor: _JsonCursor, held: bytearray, text_field: TextField) ->
         elements = cursor.elements()
         first = next(elements, (place, b""))
         hold(b"[" + first[1])
-        if not wraps and first[1][:1] == b"{" and (wraps := bool(_table(bytes(held) + b"]}", text_field))):
+        if not wraps and first[1][:1] == b"{" and (wraps := bool(_table(bytes(held) + b"]}", options))):
             yield first
             yield from elements
         for _, raw in elements:
             hold(b"," + raw)
         hold(b"]")
     hold(b"}")
-    if wraps and not _table(bytes(held), text_field):
+    if wraps and not _table(bytes(held), options):
         raise UserError(f"{place}: beside its list of rows, the object holds a text or a second list. Keep only one.")
     if wraps:
         held.clear()
@@ -444,10 +513,16 @@ def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iter
         strict=True,
     )
     line, count = above + 1, 0
+    may_be_unquoted = dialect.delimiter == "\t" and options.format == "auto"
     try:
         header = next(rows)
         record_of, line = _under_header(header, options.text_field), above + rows.line_num + 1
         for cells in rows:
+            if may_be_unquoted and above + rows.line_num > line and _are_whole_rows(cells, len(header)):
+                raise UserError(
+                    f"{file.path}, line {line}: quotes join lines {line} to {above + rows.line_num}, though each has "
+                    "a whole row's cells. Set `format: unquoted_tsv` if they are rows, or `format: csv` if one row."
+                )
             if len(header) > 1 and cells[:1] and cells[0] in header and sorted(cells) == sorted(header):
                 record_of = _under_header(cells, options.text_field)  # an appended table, perhaps in another order
             elif any(cell.strip() for cell in cells):
@@ -459,6 +534,14 @@ def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iter
         remedy = "Check this row's quotes: a quoted cell ends with a quote, and doubles those inside it."
         remedy += " If quotes are part of the text, set `format: unquoted_tsv`." * (dialect.delimiter == "\t")
         raise UserError(f"{file.path}, line {line}: {error}. {remedy}") from None
+
+
+def _are_whole_rows(cells: list[str], width: int) -> bool:
+    """Whether each line of a row could be a row itself. A quote left in a joined cell was doubled, so it is syntax."""
+    if width == 1 or any("\n" in cell and '"' in cell for cell in cells):
+        return False
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _under_header(header: list[str], text_field: TextField) -> Callable[[list[str]], dict[str, Any] | BadRow]:

@@ -28,6 +28,7 @@ _PROMPTS = ("instruction", "prompt", "question", "soalan", "query", "input")
 ANSWER_FIELDS = ("output", "response", "answer", "completion", "jawapan")
 # What tuning needs of a turn besides its role and content.
 _EXTRAS = ("tool_calls", "function_call", "tool_call_id", "name", "reasoning_content", "weight")
+TURN_KEYS = frozenset(("role", "content", "from", "value", *_EXTRAS))
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -103,7 +104,8 @@ def plain_names(keys: tuple[str, ...], options: ReadOptions) -> Names | None:
         return None
     with contextlib.suppress(BadRow):
         names = field_names(keys, options.text_field)
-        if names.text and not names.messages and (options.text_field or not may_be_chat(keys)):
+        needs_a_look = may_be_chat(keys) or names_text([key for key in keys if key != names.text], None)
+        if names.text and not names.messages and (options.text_field or not needs_a_look):
             return names
     return None
 
@@ -159,6 +161,8 @@ def _take_text(rest: dict[str, Any], names: Names, options: ReadOptions) -> dict
         if isinstance(urls, list) and len(urls) > 1 and isinstance(texts, list):
             raise BadRow(f"it lists {len(urls)} URLs and {len(texts)} texts; save each page as a row of its own")
         text = _text(rest.pop(names.text), names.text)
+        if not (text or document.get("text") or options.text_field):
+            _refuse_other_text(rest, names.text)
     elif found := [(value, path) for path in paths_of(options.text_field) for value in take_path(rest, path)]:
         text = _paragraphs([_text(value, path) for value, path in found])
     elif document and not options.text_field:
@@ -168,6 +172,13 @@ def _take_text(rest: dict[str, Any], names: Names, options: ReadOptions) -> dict
     if text and options.escaped_newlines:
         text = text.replace("\\n", "\n")
     return document | {"text": text or document.get("text")}
+
+
+def _refuse_other_text(rest: dict[str, Any], empty: str) -> None:
+    """Such a field may be the text, as in joined tables, or the markup from which no text was got."""
+    for key, value in rest.items():
+        if value and isinstance(value, str | list) and names_text([key], None):
+            raise BadRow(f"'{empty}' is empty but '{key}' is not; {CHOOSE}, where [{empty}, {key}] takes both")
 
 
 def no_field(wanted: str, record: Mapping[str, Any]) -> str:
@@ -229,6 +240,12 @@ def is_turn(value: Any) -> bool:
     """A list of these is one chat, not a list of rows."""
     keys = value.keys() if isinstance(value, dict) else set()
     return keys >= {"role", "content"} or keys >= {"from", "value"}
+
+
+def has_chat_role(turn: dict[str, Any]) -> bool:
+    """A table of speeches or letters may have a turn's keys too, but not its roles."""
+    role = str(turn.get("role") or turn.get("from")).strip().lower()
+    return is_turn(turn) and _ROLES.get(role, role) in ("system", "developer", "user", "assistant")
 
 
 def _is_plain_turn(turn: Any) -> bool:

@@ -22,7 +22,9 @@ _SAVED_TYPES = {**PAGE_TYPES, ".php": PAGE_TYPES[".html"]}  # among saved pages,
 
 
 def file_batches(name: str, source: Source, files: list[InputFile]) -> Iterator[Batch]:
-    has_pages = any(file.in_folder and file.suffix in PAGE_SUFFIXES for file in files)
+    # Alone, .php files may be programs, so they are pages only where the source says that it is not code.
+    suffixes = (*PAGE_SUFFIXES, ".php") if "profile" in source.model_fields_set else PAGE_SUFFIXES
+    has_pages = any(file.in_folder and file.suffix in suffixes for file in files)
     for kind, run in itertools.groupby(files, key=lambda file: _kind(file, source, has_pages)):
         if kind == "warc":
             yield from warc_batches(name, source, run)

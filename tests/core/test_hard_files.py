@@ -92,10 +92,10 @@ def test_a_row_that_ends_after_its_text_may_be_half_of_one(read):
 )
 def test_a_long_object_means_what_a_short_one_does(read, monkeypatch, value):
     content = json.dumps(value, indent=1)
-    whole = read("a.json", content)
+    whole = read("a.json", content, format="jsonl")
     monkeypatch.setattr(formats, "_CHUNK", 8)
     monkeypatch.setattr(formats, "_PARSED_WHOLE", 8)
-    assert read("a.json", content) == whole
+    assert read("a.json", content, format="jsonl") == whole
 
 
 def test_wrapped_rows_have_no_limit_but_must_be_the_only_text(read, monkeypatch):

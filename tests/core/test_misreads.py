@@ -11,7 +11,7 @@ from mallam.errors import UserError
 from mallam.readers import ReadOptions, blocks, find_files, mostly_code, to_messages
 from mallam.readers import block as block_module
 
-from .test_readers import ROWS, jsonl, read_all, spreadsheet
+from .test_readers import ROWS, jsonl, parquet, read_all, spreadsheet
 
 TURNS = [{"role": "user", "content": "Apa khabar?"}, {"role": "assistant", "content": "Baik."}]
 
@@ -58,12 +58,15 @@ def test_a_tsv_s_quotes_are_syntax_unless_its_format_says_otherwise(read):
         read("a.tsv", 'id\ttext\n1\t"terputus')
 
 
-def test_tables_beside_their_script_and_numbered_pieces_are_still_tables(tmp_path):
+def test_tables_beside_their_script_and_numbered_pieces_are_still_tables(tmp_path, capsys):
     files = {"a.csv": spreadsheet(ROWS), "b.json": json.dumps(ROWS), "c.jsonl.1": jsonl(ROWS)}
     files |= {"fetch.py": "x = 1"}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content.encode())
-    assert texts(read_all(tmp_path)) == [row["text"] for row in ROWS] * 3 + ["x = 1"]
+    _, skipped = result = read_all(tmp_path)
+    assert texts(result) == [row["text"] for row in ROWS] * 3
+    assert [row["reason"] for row in skipped] == ["not_text"] and "fetch.py is not read" in capsys.readouterr().err
+    assert texts(read_all(tmp_path / "fetch.py")) == ["x = 1"]
 
 
 @pytest.mark.parametrize(("name", "rows"), [("a.jsonl", [TURNS, TURNS]), ("a.json", [{"conversation": TURNS}])])
@@ -71,6 +74,63 @@ def test_a_chat_s_turns_are_not_rows(tmp_path, name, rows):
     (tmp_path / name).write_text(jsonl(rows))
     (block,) = blocks(find_files([tmp_path / name]), "s")
     assert [to_messages(entry.record()) for entry in block.entries()] == [TURNS] * len(rows)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    ("value", "whole", "rows"),
+    [
+        ({"content": "Arkib", "data": [{"text": "a"}, {"text": "b"}]}, "Arkib", ["a", "b"]),
+        ({"data": [{"content": "a"}], "content": "Arkib"}, "Arkib", ["a"]),
+        ({"laman": "x", "tajuk": ["A", "B"], "konten": ["a", "b"]}, "a\n\nb", ["a", "b"]),
+        ([turn | {"chat_id": 1} for turn in TURNS], "Apa khabar?\n\nBaik.", ["Apa khabar?", "Baik."]),
+    ],
+)
+def test_json_that_could_be_one_document_or_a_table_needs_its_format(read, value, whole, rows, indent):
+    content = json.dumps(value, indent=indent)
+    with pytest.raises(UserError, match=r"a\.json, line \d.*`format: jsonl`.*`format: json_table`"):
+        read("a.json", content)
+    assert texts(read("a.json", content, format="jsonl")) == [whole]
+    assert texts(read("a.json", content, format="json_table")) == rows
+
+
+def test_columns_beside_a_single_value_are_noticed_when_all_are_the_text(read):
+    content = json.dumps({"laman": "x", "tajuk": ["A", "B"], "berita": ["a", "b"]})
+    with pytest.raises(UserError, match="`format: json_table`"):
+        read("a.json", content, text_field=["tajuk", "berita"])
+    assert texts(read("a.json", content, text_field=["tajuk", "berita"], format="json_table")) == ["A\n\na", "B\n\nb"]
+
+
+def test_a_document_may_carry_lists_that_are_not_rows(read):
+    page = {"content": "a", "images": [{"src": "x"}], "tags": []}
+    assert texts(read("a.json", json.dumps(page))) == ["a"]
+    page["comments"] = [{"content": "b"}]
+    assert texts(read("a.jsonl", jsonl([page, page]))) == ["a", "a"]
+    assert texts(read("a.json", json.dumps(page), text_field=["content", "comments.content"])) == ["a\n\nb"]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_of_turns_is_one_chat_but_one_of_speeches_is_rows(read, indent):
+    assert [row["messages"] for row in read("a.json", json.dumps(TURNS, indent=indent))[0]] == [TURNS]
+    speeches = [{"role": "Menteri", "content": "a"}, {"role": "Speaker", "content": "b"}]
+    assert texts(read("a.json", json.dumps(speeches, indent=indent))) == ["a", "b"]
+
+
+def test_a_stray_quote_does_not_join_a_tsv_s_rows(read):
+    content = 'id\ttext\n1\t"Ya\n2\tentah\n3\ttak"\n'
+    with pytest.raises(UserError, match=r"lines 2 to 4.*`format: unquoted_tsv`.*`format: csv`"):
+        read("a.tsv", content)
+    assert texts(read("a.tsv", content, format="csv")) == ["Ya\n2\tentah\n3\ttak"]
+
+
+@pytest.mark.parametrize("empty", [None, ""])
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", jsonl), ("a.parquet", parquet), ("a.csv", spreadsheet)])
+def test_an_empty_text_does_not_hide_a_filled_content(read, name, form, empty):
+    content = form([{"text": "a", "content": empty}, {"text": empty, "content": "b"}])
+    with pytest.raises(UserError, match=r"'text' is empty but 'content' is not.*`text_field`"):
+        read(name, content, full=False)
+    assert texts(read(name, content, text_field=["text", "content"])) == ["a", "b"]
+    assert texts(read(name, content, text_field="text")) == ["a"]
 
 
 def test_lone_surrogates_in_a_cell_s_chat(read):
@@ -140,6 +200,7 @@ def test_files_of_one_name_give_their_rows_different_ids(tmp_path):
         ({"app.py": 5000, "example.csv": 100}, True),
         ({"app.js": 500, "package-lock.json": 50_000}, True),
         ({"app.js": 500, "index.html": 100}, False),
+        ({"a.php": 500, "b.php": 500, "fetch.py": 100}, False),
     ],
 )
 def test_a_corpus_beside_its_script_is_not_code(tmp_path, sizes, is_code):

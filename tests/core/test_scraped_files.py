@@ -190,6 +190,9 @@ def packed(kind):
         ("a.jsonl", gzip.compress(b"{}"), r"add \.gz"),
         ("a.jsonl", jsonl(ROWS).encode("utf-16-le"), "`encoding: utf-16-le`"),
         ("a.html", "<p>Satu</p>", "mallam scrape"),
+        ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nSatu\n", "subtitles.*`format: text`"),
+        ("a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nSatu\n", "subtitles.*`format: text`"),
+        ("a.mhtml", "MIME-Version: 1.0\n\n<p>Satu=20dua</p>", "save it as HTML"),
         ("a.xml", "<rss></rss>", "not a MediaWiki dump"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
@@ -280,7 +283,7 @@ def test_a_script_does_not_make_the_corpus_beside_it_code(tmp_path, name, is_cod
         (json.dumps(ROWS), "only once"),
         ([json.dumps(row) for row in ROWS], "only once"),
         ({"url": ["a", "b", "c"], "text": ["Satu.", "Dua."]}, "3 URLs and 2 texts"),
-        ({"site": "x", "url": ["a", "b"], "text": ["Satu.", "Dua."]}, "2 URLs and 2 texts"),
+        ([{"site": "x", "url": ["a", "b"], "text": ["Satu.", "Dua."]}], "2 URLs and 2 texts"),
     ],
 )
 def test_rows_that_were_saved_wrongly_do_not_become_one_text(tmp_path, value, cause):

@@ -69,6 +69,10 @@ def test_a_refusal_does_not_repeat_the_key(tmp_path, setting):
     ("query", "is_key"),
     [
         ("key=abcdefghijklmnopqrstuvwxyz", True),
+        ("token=abcdefghijkl", True),
+        ("wstoken=abcdefgh", True),
+        ("token=BTC", False),
+        ("nextToken=abcdefghijkl", False),
         ("auth[token]=a1b2c3d4e5", True),
         ("auth%5Btoken%5D=a1b2c3d4e5", True),
         ("client_id=a1b2c3d4e5f6a7b8c9d0", True),

@@ -60,6 +60,15 @@ def test_pages_beside_the_script_that_fetched_them_are_extracted(run):
     assert sorted(run.texts().values()) == ["Berita dua.", "Berita empat.", "Berita satu.", "Berita tiga."]
 
 
+def test_a_folder_of_php_files_says_whether_they_are_pages_or_programs(run):
+    (folder := run.folder / "saved").mkdir()
+    (folder / "view.php?id=3").write_text(page := "<html><body><p>Berita tiga.</p></body></html>")
+    assert "`profile: prose`" in run("saved", status=2).stderr
+    for profile, text in {"prose": "Berita tiga.", "code": page}.items():
+        run({"path": "saved", "profile": profile})
+        assert list(run.texts().values()) == [text]
+
+
 def test_a_source_within_a_stage_s_own_folder_is_refused(run):
     (run.folder / "documents").mkdir()
     jsonl(run.folder / "documents/a.jsonl", "Satu")
