@@ -47,7 +47,11 @@ def read_sample(path: Path) -> list[str]:
     """The start of a sample's text, in pieces of one size, whether it is one book or many sentences."""
     text = ""
     for block in blocks(find_files([path]), "sample"):
-        text += "".join(f"{each}\n" for each in block.read().documents["text"].to_pylist())
+        try:
+            text += "".join(f"{each}\n" for each in block.read().documents["text"].to_pylist())
+        except UserError as error:
+            remedy = "Options for reading do not apply to a sample: fix the file, or save its text as a UTF-8 .txt."
+            raise UserError(f"{error} {remedy}") from None
         if len(text) >= _SAMPLE_CHARACTERS:
             break
     if len(text) < _MIN_SAMPLE_CHARACTERS:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from mallam.errors import UserError
 from tests.small_run import paragraphs
 
 from .samples import CODE, PROSE, chat, cleaned, read_rows, reasons, write_rows
@@ -95,6 +96,12 @@ def test_a_good_sample_lets_a_tiny_source_be_judged(cli, tmp_path):
     cli("clean", source, "--out", tmp_path / "kept.jsonl", "--good-sample", sample)
     assert [row["text"] for row in read_rows(tmp_path / "kept.jsonl")] == documents[:3]
     assert read_rows(tmp_path / "kept.dropped.jsonl")[0]["quality"] < 0.319
+
+
+def test_a_sample_that_cannot_be_read_is_refused_with_a_remedy_that_works(tmp_path):
+    sample = write_rows(tmp_path / "good.jsonl", [{"text": PROSE["ms"]}, {"tajuk": 1}])
+    with pytest.raises(UserError, match=r"line 2.*do not apply to a sample"):
+        cleaned(news(1), quality={"sample": str(sample)})
 
 
 SPAM = [
