@@ -50,14 +50,16 @@ class Packer:
     allow_fast: bool = True
 
     def __call__(self, rule: Rule, piece: Window | _HeldOutPiece) -> _Tokens:
-        notes: dict[str, Any] = {"skipped": 0}
+        notes: dict[str, Any] = {"skipped": 0, "repeated": 0}
         if isinstance(piece, _HeldOutPiece):
             table, names = piece.documents, sorted(set(piece.documents["lang"].to_pylist()))
             languages = {name: self.encode(table.filter(pc.equal(table["lang"], name)), notes) for name in names}
             return _Tokens(languages, 0, table, notes)
         encoded = []
         for table, skipped in piece.tables():
-            encoded.append(self.encode(_with_repeats(rule.training(table), self.repeat_quality), notes))
+            training = rule.training(table)
+            encoded.append(self.encode(_with_repeats(training, self.repeat_quality), notes))
+            notes["repeated"] += int(encoded[-1].lengths[len(training) :].sum())
             notes["skipped"] += skipped
         return _Tokens({"": Encoded.joined(encoded)}, piece.number, None, notes)
 

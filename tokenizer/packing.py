@@ -209,7 +209,8 @@ def _pack(
         for name, output in runner.outputs.items():
             if skipped := sum(part.details.get("skipped", 0) for part in output.parts.values()):
                 warn(f"{name}: {skipped:,} rows were empty or could not be read, and were left out.")
-            runner.commit_source(name, {"skipped_rows": skipped})
+            repeated = sum(part.details.get("repeated", 0) for part in output.parts.values())
+            runner.commit_source(name, {"skipped_rows": skipped, "repeated_tokens": repeated})
         runner.commit(plan.listed())
         catalog = read_catalog(plan.folder)
     assert catalog is not None

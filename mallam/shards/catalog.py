@@ -51,6 +51,8 @@ class SourceSummary:
     """By language, in the order in which their samples lie in the split."""
     indexes: Mapping[str, str]
     """The checksum of each split's index.json."""
+    repeated_tokens: int = 0
+    """Of the training tokens, those in the further copies that `pack.repeat_quality` wrote."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -60,7 +62,8 @@ class SourceSummary:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         held_out = {language: Counts(**counts) for language, counts in stored["held_out"].items()}
-        return cls(stored["digest"], Counts(**stored["train"]), held_out, stored["indexes"])
+        train, repeated = Counts(**stored["train"]), stored.get("repeated_tokens", 0)
+        return cls(stored["digest"], train, held_out, stored["indexes"], repeated)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from mallam.config import RunConfig
 from mallam.config.train import PRESETS, SIZE_KEYS, MixPhase
 from mallam.errors import UserError, nearest_hint
-from mallam.shards import read_catalog
+from mallam.shards.catalog import read_catalog, source_of
 from mallam.shards.mixing import check_mix, whole_weights
 
 from ..engine.architecture import Shape, model_config
@@ -40,6 +40,8 @@ class Corpus:
     vocab_size: int
     context: int
     tokens: dict[str, int]
+    unique_tokens: dict[str, int]
+    """Without the copies that `pack.repeat_quality` wrote."""
     samples: dict[str, int]
     text_bytes: int
     uncounted: list[str]
@@ -140,11 +142,17 @@ def find_corpus(config: RunConfig) -> Corpus:
     samples = {name: math.ceil(count / context) for name, count in tokens.items()}
     if catalog and catalog.context == context:
         samples |= {name: counts.samples for name, counts in packed.items()}
+    unique = dict(tokens)
+    summaries = catalog.sources if catalog else {}
+    for name, summary in summaries.items():
+        if (source := source_of(name, summaries)) in packed:
+            unique[source] -= summary.repeated_tokens
     text_bytes = sum(counts.text_bytes for counts in packed.values())
     return Corpus(
         vocab_size=catalog.vocabulary.size if catalog else _expected_vocab_size(config),
         context=context,
         tokens=tokens,
+        unique_tokens=unique,
         samples=samples,
         text_bytes=text_bytes + round(sum(expected.values()) * config.plan.bytes_per_token),
         uncounted=[] if config.train.shards else [name for name in config.sources if name not in tokens],
@@ -220,9 +228,9 @@ def _sources(config: RunConfig, corpus: Corpus) -> dict[str, SourcePlan]:
         return {}
     drawn = _samples_drawn(config, corpus)
     return {
-        name: SourcePlan(corpus.tokens[name], round(epochs * corpus.tokens[name]), epochs)
+        name: SourcePlan(unique, round(passes * tokens), passes * (tokens / unique if unique else 1))
         for name, samples in corpus.samples.items()
-        for epochs in [drawn[name] / max(1, samples)]
+        for passes, tokens, unique in [(drawn[name] / max(1, samples), corpus.tokens[name], corpus.unique_tokens[name])]
     }
 
 
@@ -373,7 +381,7 @@ def compare_sizes(config: RunConfig, corpus: Corpus, budget: float) -> list[Opti
 def _option(name: str, config: RunConfig, corpus: Corpus, budget: float) -> Option:
     plan = make_plan(config, corpus)
     step_cost, step_tokens = (plan.cost or 0) / plan.steps, plan.tokens // plan.steps
-    unique, steps = sum(corpus.tokens.values()), int(budget / step_cost)
+    unique, steps = sum(corpus.unique_tokens.values()), int(budget / step_cost)
     if unique:
         steps = min(steps, math.ceil(MOST_EPOCHS * unique / step_tokens))
     tokens = steps * step_tokens

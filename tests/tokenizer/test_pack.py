@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 import mallam
+from mallam.config import load_config
 from mallam.errors import UserError
+from mallam.pretrain.plan.estimate import find_corpus
 from mallam.shards import Encoder, held_out_documents, open_shards
 from mallam.tokenizer import encoding, pack, train_tokenizer, windows
 
@@ -280,3 +282,5 @@ def test_better_documents_are_packed_more_often_and_held_out_ones_once(run_file,
     times = [{0.85: 2, 0.95: 4}.get(score, 1) for name, score in scores.items() if name not in held_out]
     assert (counts[0].train.documents, counts[1].train.documents) == (len(times), sum(times))
     assert counts[0].held_out == counts[1].held_out
+    corpus = find_corpus(load_config(run_file))
+    assert (corpus.unique_tokens["news"], corpus.tokens["news"]) == (counts[0].train.tokens, counts[1].train.tokens)
