@@ -269,6 +269,12 @@ class Claim:
             self._released = True
             self._write(released=True)
 
+    def let_expire(self) -> None:
+        """Ends the heartbeats with no request to the bucket, and gives one that is under way a second to land."""
+        self._released = True
+        if self._writing.acquire(timeout=1):
+            self._writing.release()
+
     def withdraw(self) -> None:
         with self._writing:
             self._released = True

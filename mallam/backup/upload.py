@@ -106,7 +106,9 @@ class Uploader:
     def close(self) -> None:
         self._closed.set()
         self._wake.set()
-        if self._claimed and not isinstance(self._errors.get(_FILES), Unavailable):
+        if self._claimed and isinstance(self._errors.get(_FILES), Unavailable):
+            self._claim.let_expire()
+        elif self._claimed:
             self._bucket.retry_s = 0
             with contextlib.suppress(RunError, UserError):
                 if self._connected.is_set() or self._restoring:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import time
 
 from mallam.pretrain.engine import Engine
@@ -21,7 +22,16 @@ def slow_second_rank(job, rank):
 
 
 def slow_loader(job, rank):
-    _delay(Rows, "batch", 0.5)
+    """A batch takes several steps' time however busy the machine is, so prefetching cannot hide it."""
+    gradients, batch, seconds = Engine.gradients, Rows.batch, [0.1]
+
+    def timed(*arguments):
+        began, result = time.monotonic(), gradients(*arguments)
+        seconds.append(time.monotonic() - began)
+        return result
+
+    Engine.gradients = timed
+    Rows.batch = lambda rows: (time.sleep(0.3 + 3 * statistics.median(seconds)), batch(rows))[1]
     return run_rank(job, rank)
 
 
