@@ -65,7 +65,7 @@ kustomize: $(INSTALLED)
 	$(BIN)/mallam k8s render -c configs/mallam-1.1b.yaml -c configs/mallam-3b.yaml --out ray_k8s/kustomize/mallam-1.1b-3b
 
 test: $(INSTALLED_DEV)
-	$(SANDBOX) $(BIN)/pytest -q -m "not slow" --durations=10 $(TESTS)
+	$(SANDBOX) $(BIN)/pytest -q -m "not slow" -n 2 --dist loadfile --durations=10 $(TESTS)
 
 test-slow: $(INSTALLED_DEV)
 	$(SANDBOX) $(BIN)/pytest -q -m slow --durations=20 $(TESTS)
