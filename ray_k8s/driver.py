@@ -20,7 +20,7 @@ from . import names, node
 from .api import Api, ApiError
 from .controller import wanted_by
 from .names import Object
-from .phases import ENDINGS, MOST_RESTARTS, Failures, Outcome, Phase, outcome_of, phases
+from .phases import ENDINGS, MOST_RESTARTS, Failures, Phase, PhaseResult, phases, result_of
 
 MALLAM = [sys.executable, "-m", "mallam"]
 _POLL_S = 0.5
@@ -109,27 +109,27 @@ class Driver:
     def drive(self) -> int:
         """The pod's exit status."""
         self.job.take_over(self.grace_s)
-        outcome, phase = self._run_with_restarts()
-        if outcome is Outcome.DONE:
+        result, phase = self._run_with_restarts()
+        if result is PhaseResult.DONE:
             self.job.want({})
             # A failure here costs only the report, and shows in the log.
             subprocess.run([*MALLAM, "report", "-c", str(self.file.copy)], check=False)
-        status, reason, message = ENDINGS[outcome]
+        status, reason, message = ENDINGS[result]
         self.job.event(reason, message.format(phase=phase), warning=status != 0)
         return status
 
-    def _run_with_restarts(self) -> tuple[Outcome, str]:
+    def _run_with_restarts(self) -> tuple[PhaseResult, str]:
         failures = Failures()
         while True:
-            outcome, phase = self._run_phases()
-            if outcome not in (Outcome.AGAIN, Outcome.GAVE_UP):
-                return outcome, phase
-            failures = failures.after(outcome, (phase, self.file.config, _saved_steps(self.file.config)))
+            result, phase = self._run_phases()
+            if result not in (PhaseResult.AGAIN, PhaseResult.GAVE_UP):
+                return result, phase
+            failures = failures.after(result, (phase, self.file.config, _saved_steps(self.file.config)))
             if failures.restarts > MOST_RESTARTS:
-                return Outcome.STUCK, phase
-            if outcome is Outcome.GAVE_UP:
+                return PhaseResult.STUCK, phase
+            if result is PhaseResult.GAVE_UP:
                 if not self.doctor_s or failures.give_ups > 1:
-                    return outcome, phase
+                    return result, phase
                 self._wait_for_doctor(phase)
             time.sleep(_POLL_S)
 
@@ -143,19 +143,19 @@ class Driver:
         self.job.want({})
         self.job.event("WaitingForHead", "Ray's head is away. The run asks for no workers until it is back.", True)
 
-    def _run_phases(self) -> tuple[Outcome, str]:
+    def _run_phases(self) -> tuple[PhaseResult, str]:
         config = self.file.config
         for phase in phases(config, pipeline.stages_of(config), self.data_pods):
             if not _is_outdated(phase, config):
                 continue
             with self._data_lock(phase, config):
-                outcome = self._run(phase) if _is_outdated(phase, config) else Outcome.DONE
+                result = self._run(phase) if _is_outdated(phase, config) else PhaseResult.DONE
             # Training that was asked to stop also exits with 0.
-            if outcome is Outcome.DONE and phase.trains and _is_outdated(phase, config):
-                outcome = Outcome.STOPPED
-            if outcome is not Outcome.DONE:
-                return outcome, phase.name
-        return Outcome.DONE, ""
+            if result is PhaseResult.DONE and phase.trains and _is_outdated(phase, config):
+                result = PhaseResult.STOPPED
+            if result is not PhaseResult.DONE:
+                return result, phase.name
+        return PhaseResult.DONE, ""
 
     @contextlib.contextmanager
     def _data_lock(self, phase: Phase, config: RunConfig) -> Iterator[None]:
@@ -170,7 +170,7 @@ class Driver:
                         time.sleep(_POLL_S)
             yield
 
-    def _run(self, phase: Phase) -> Outcome:
+    def _run(self, phase: Phase) -> PhaseResult:
         self.job.event("PhaseStarted", f"Starting {phase.name}.")
         if not phase.on_ray:
             self.job.want(phase.wants)
@@ -181,7 +181,7 @@ class Driver:
             self.job.want(phase.wants)
             return self._supervise(phase, ray)
 
-    def _supervise(self, phase: Phase, ray: node.RayNode | None) -> Outcome:
+    def _supervise(self, phase: Phase, ray: node.RayNode | None) -> PhaseResult:
         place = f"ray.address={self.address}" if ray else "executor.kind=local"
         command = [*MALLAM, *phase.command, "-c", str(self.file.copy), "--set", place]
         began = time.time()
@@ -191,21 +191,21 @@ class Driver:
                 if ray and ray.is_lost():
                     node.end_process(child, patience_s=5)
                 elif self._config_changed():
-                    return Outcome.AGAIN
+                    return PhaseResult.AGAIN
                 time.sleep(_POLL_S)
         finally:
             # Also on SIGTERM: training saves before it exits.
             node.end_process(child, self.grace_s)
-        outcome = outcome_of(phase, child.returncode, _logged_outcome(phase, self.file.config, since=began))
-        return self._restart_if_head_lost(phase, outcome, ray)
+        result = result_of(phase, child.returncode, _logged_outcome(phase, self.file.config, since=began))
+        return self._restart_if_head_lost(phase, result, ray)
 
-    def _restart_if_head_lost(self, phase: Phase, outcome: Outcome, ray: node.RayNode | None) -> Outcome:
-        if outcome in (Outcome.DONE, Outcome.BUDGET_CAP) or ray is None:
-            return outcome
-        if outcome is Outcome.AGAIN or ray.turns_out_lost():
+    def _restart_if_head_lost(self, phase: Phase, result: PhaseResult, ray: node.RayNode | None) -> PhaseResult:
+        if result in (PhaseResult.DONE, PhaseResult.BUDGET_CAP) or ray is None:
+            return result
+        if result is PhaseResult.AGAIN or ray.turns_out_lost():
             self.job.event("Restarting", f"{phase.name} lost Ray's head or was interrupted; it resumes.", True)
-            return Outcome.AGAIN
-        return outcome
+            return PhaseResult.AGAIN
+        return result
 
     def _config_changed(self) -> bool:
         try:

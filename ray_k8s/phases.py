@@ -35,7 +35,7 @@ class Phase:
         return self.stages[0] in _TRAINING_STAGES
 
 
-class Outcome(Enum):
+class PhaseResult(Enum):
     DONE = auto()
     AGAIN = auto()
     """The head was lost or the config changed: the driver starts the phase again by itself."""
@@ -57,10 +57,10 @@ class Failures:
     restarts: int = 0
     give_ups: int = 0
 
-    def after(self, outcome: Outcome, place: object) -> "Failures":
+    def after(self, result: PhaseResult, place: object) -> "Failures":
         """A `place` that differs from the last one clears the count."""
         since = self if place == self.place else Failures(place)
-        if outcome is Outcome.AGAIN:
+        if result is PhaseResult.AGAIN:
             return replace(since, restarts=since.restarts + 1)
         return replace(since, give_ups=since.give_ups + 1)
 
@@ -79,33 +79,33 @@ def phases(config: RunConfig, stages: list[str], data_pods: int) -> list[Phase]:
     return found
 
 
-def outcome_of(phase: Phase, status: int, logged: str | None) -> Outcome:
+def result_of(phase: Phase, status: int, logged: str | None) -> PhaseResult:
     """`logged` is the outcome that training wrote to its log as it ended, if it got that far."""
     if status == 0:
-        return Outcome.DONE
+        return PhaseResult.DONE
     if status == names.EXIT_USER_ERROR:
-        return Outcome.USER_ERROR
+        return PhaseResult.USER_ERROR
     # Training has had its own retries. Another stage may have met a passing fault of the network or the disk.
     of_training = {
         # Ray and Python also end a process with this status.
-        EXIT_STATUS["gave_up"]: Outcome.GAVE_UP if logged == "gave_up" else Outcome.CRASHED,
-        EXIT_STATUS["budget"]: Outcome.BUDGET_CAP,
-        EXIT_STATUS["interrupted"]: Outcome.AGAIN,
+        EXIT_STATUS["gave_up"]: PhaseResult.GAVE_UP if logged == "gave_up" else PhaseResult.CRASHED,
+        EXIT_STATUS["budget"]: PhaseResult.BUDGET_CAP,
+        EXIT_STATUS["interrupted"]: PhaseResult.AGAIN,
     }
-    return of_training.get(status, Outcome.CRASHED) if phase.trains else Outcome.CRASHED
+    return of_training.get(status, PhaseResult.CRASHED) if phase.trains else PhaseResult.CRASHED
 
 
 ENDINGS = {
-    Outcome.DONE: (0, "RunFinished", "Every stage is done."),
-    Outcome.STOPPED: (0, "RunStopped", "{phase} was stopped on request."),
-    Outcome.USER_ERROR: (names.EXIT_USER_ERROR, "UserError", "{phase} refused its input or config."),
-    Outcome.BUDGET_CAP: (names.EXIT_GAVE_UP, "BudgetCap", "{phase} saved and stopped at the budget cap."),
-    Outcome.GAVE_UP: (names.EXIT_GAVE_UP, "GaveUp", "{phase} gave up. The pod's log says why."),
-    Outcome.STUCK: (
+    PhaseResult.DONE: (0, "RunFinished", "Every stage is done."),
+    PhaseResult.STOPPED: (0, "RunStopped", "{phase} was stopped on request."),
+    PhaseResult.USER_ERROR: (names.EXIT_USER_ERROR, "UserError", "{phase} refused its input or config."),
+    PhaseResult.BUDGET_CAP: (names.EXIT_GAVE_UP, "BudgetCap", "{phase} saved and stopped at the budget cap."),
+    PhaseResult.GAVE_UP: (names.EXIT_GAVE_UP, "GaveUp", "{phase} gave up. The pod's log says why."),
+    PhaseResult.STUCK: (
         names.EXIT_GAVE_UP,
         "GaveUp",
         f"{{phase}} was restarted {MOST_RESTARTS} times with no new checkpoint. Look at the head's pod and its memory.",
     ),
-    Outcome.CRASHED: (1, "StageFailed", "{phase} failed. The Job tries it again a few times."),
+    PhaseResult.CRASHED: (1, "StageFailed", "{phase} failed. The Job tries it again a few times."),
 }
 """The driver's exit status, and its last Event."""

@@ -6,7 +6,7 @@ from mallam.config import load_config
 from mallam.pipeline import STAGES
 from mallam.ray_k8s.controller import demand, is_stranded, worker_pods
 from mallam.ray_k8s.driver import precedes
-from mallam.ray_k8s.phases import Outcome, outcome_of, phases
+from mallam.ray_k8s.phases import PhaseResult, phases, result_of
 
 from .cluster import write_run
 
@@ -39,18 +39,18 @@ def test_only_training_asks_for_gpus(by_name):
 @pytest.mark.parametrize(
     ("name", "status", "logged", "outcome"),
     [
-        ("train", 1, "gave_up", Outcome.GAVE_UP),
-        ("train", 1, None, Outcome.CRASHED),
-        ("train", 1, "done", Outcome.CRASHED),
-        ("train", 3, "budget", Outcome.BUDGET_CAP),
-        ("train", 75, "interrupted", Outcome.AGAIN),
-        ("train", -9, None, Outcome.CRASHED),
-        ("data", 1, None, Outcome.CRASHED),
-        ("data", 2, None, Outcome.USER_ERROR),
+        ("train", 1, "gave_up", PhaseResult.GAVE_UP),
+        ("train", 1, None, PhaseResult.CRASHED),
+        ("train", 1, "done", PhaseResult.CRASHED),
+        ("train", 3, "budget", PhaseResult.BUDGET_CAP),
+        ("train", 75, "interrupted", PhaseResult.AGAIN),
+        ("train", -9, None, PhaseResult.CRASHED),
+        ("data", 1, None, PhaseResult.CRASHED),
+        ("data", 2, None, PhaseResult.USER_ERROR),
     ],
 )
 def test_a_crash_or_a_failed_data_stage_is_retried_but_giving_up_is_not(by_name, name, status, logged, outcome):
-    assert outcome_of(by_name[name], status, logged) is outcome
+    assert result_of(by_name[name], status, logged) is outcome
 
 
 def test_a_run_counts_once_and_only_while_its_driver_runs():

@@ -10,12 +10,12 @@ from mallam import ray_runtime, runlog
 from mallam.errors import RunError
 from mallam.pretrain.checkpoints import Checkpoint
 from mallam.ray_k8s import driver, node, render
-from mallam.ray_k8s.phases import Outcome, Phase
+from mallam.ray_k8s.phases import Phase, PhaseResult
 
 from .cluster import ROOT, objects_in, write_run
 from .control_plane import program
 
-AGAIN, GAVE_UP, STOPPED = Outcome.AGAIN, Outcome.GAVE_UP, Outcome.STOPPED
+AGAIN, GAVE_UP, STOPPED = PhaseResult.AGAIN, PhaseResult.GAVE_UP, PhaseResult.STOPPED
 SAVE = "save"
 
 
@@ -62,7 +62,7 @@ def test_status_1_is_giving_up_only_if_this_start_logged_it(make_driver, monkeyp
     own, phase = make_driver(), Phase((stage,), (stage,))
     run_dir = own.file.config.run_dir / folder
     log = f"from mallam.runlog import Path, log_event; log_event(Path({str(run_dir)!r}), 'exit', 1, outcome='gave_up')"
-    for first, outcome in [(log, GAVE_UP), ("pass", Outcome.CRASHED)]:
+    for first, outcome in [(log, GAVE_UP), ("pass", PhaseResult.CRASHED)]:
         monkeypatch.setattr(driver, "MALLAM", [sys.executable, "-c", f"{first}; raise SystemExit(1)"])
         assert own._supervise(phase, None) is outcome
     assert len(runlog.read_events(run_dir)) == 1
