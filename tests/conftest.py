@@ -19,6 +19,11 @@ pytest_plugins = ["tests.buckets"]
 MALLAM = [sys.executable, "-m", "mallam"]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold a time stamp, and every test process must collect the same ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
