@@ -65,6 +65,7 @@ def main() -> int:
             ]
 
         if gpus:  # mostly compiling, on the host's cores, so the first three run side by side
+            os.environ["TORCH_EXTENSIONS_DIR"] = f"{scratch}/extensions"  # a killed build leaves its lock behind
             ranks = min(2, len(gpus))
             rounds = [[part("widths", ranks), part("families", ranks), part("resume")], [part("speed")]]
         else:
@@ -270,7 +271,8 @@ def check_speed(scratch: Path, gpus: list[int]) -> bool:
     setup = replace(setup, train={"optimizer": "adamw"})
     ours = timed_run(setup, scratch)
     name = f"The {'1.1B' if gpus else 'toy'} step, {setup.workers} workers x {setup.rows} x {setup.context} tokens"
-    _report(True, f"{name}: {_speed(ours)}. Its costliest kernels:")
+    heading = "Its costliest kernels:" if ours.kernel_seconds else "The profiler recorded no kernel: check CUPTI."
+    _report(True, f"{name}: {_speed(ours)}. {heading}")
     total = sum(ours.kernel_seconds.values())
     for kernel, seconds in Counter(ours.kernel_seconds).most_common(10):
         print(f"{'':16}{seconds / total:4.0%}  {kernel[:100]}", flush=True)

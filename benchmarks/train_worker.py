@@ -112,7 +112,11 @@ def _ours(setup: Setup, config: Any) -> tuple[list[float], int, dict[str, float]
         _now()
     events = [event for event in profile.key_averages() if not event.is_user_annotation]
     kernels = {event.key: event.self_device_time_total / 1e6 for event in events if event.device_type.name == "CUDA"}
-    return ends, peak, kernels or {event.key: event.self_cpu_time_total / 1e6 for event in events}
+    return (
+        ends,
+        peak,
+        kernels if engine.device.type == "cuda" else {event.key: event.self_cpu_time_total / 1e6 for event in events},
+    )
 
 
 def _trainer(setup: Setup, config: Any, job: Any, tuning: Any) -> list[float]:
@@ -163,6 +167,8 @@ def _trainer_deepspeed(job: Any, tuning: Any, *, original: bool) -> dict[str, An
     settings = deepspeed_config(job, tuning, dict.fromkeys(automatic, "auto"))
     if not original:
         return settings
+    for key in ("communication_data_type", "data_types"):  # it sums gradients in bf16, DeepSpeed's default
+        settings.pop(key, None)
     in_host_memory = {"device": "cpu", "pin_memory": job.device.is_gpu}
     sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
     settings["zero_optimization"] = {

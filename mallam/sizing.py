@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .cuda import count_gpus
+
 _BYTES_A_TOKEN = 4
 _MOST_EPOCHS = 4
 # What a core trains of the CPU model in about six minutes.
@@ -32,7 +34,7 @@ def this_machine() -> Machine:
     command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
         mebibytes = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
-        gpus = tuple(int(size) << 20 for size in mebibytes)
+        gpus = tuple(int(size) << 20 for size in mebibytes)[: count_gpus()]  # nvidia-smi also lists hidden ones
     return Machine(usable_cores(), gpus, cpu_has_bf16())
 
 

@@ -26,7 +26,9 @@ export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 srun --cpus-per-task="$OMP_NUM_THREADS" --wait=300 mallam train -c "${1:?Name the run file.}"
 status=$?
 # mallam counts crashes across requeues, and exits with 1 on every rank when one repeats.
-if [ "$status" -eq 75 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
+# NCCL aborts a failed rank's peers (134) or leaves them to --wait (137), which hides that status: those get 20 tries.
+case $status in
+    75) scontrol requeue "$SLURM_JOB_ID" ;;
+    134 | 137) [ "${SLURM_RESTART_COUNT:-0}" -ge 20 ] || scontrol requeue "$SLURM_JOB_ID" ;;
+esac
 exit "$status"

@@ -220,6 +220,15 @@ def test_cores_without_bf16_get_half_the_tokens_and_the_machine_is_read_as_torch
     assert this_machine().has_bf16 == torch.cpu._is_avx512_bf16_supported()
 
 
+@pytest.mark.parametrize(("visible", "count"), [("3", 1), ("0,1", 2), ("", 0)])
+def test_init_counts_only_the_visible_gpus(tmp_path, monkeypatch, visible, count):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nfor n in 1 2 3 4; do echo 81920; done\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert this_machine().gpu_memory == (80 * 2**30,) * count
+
+
 @pytest.mark.parametrize(
     ("text_bytes", "gpus", "model"),
     [(50e6, 0, "small"), (50e6, 8, "small"), (4e9, 1, "mallam-125m"), (300e9, 8, "mallam-1.1b")],

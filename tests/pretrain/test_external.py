@@ -83,8 +83,11 @@ def test_under_slurm_neither_a_repeating_crash_nor_a_refusal_is_requeued_for_eve
     assert "ValueError: a bug in process" in tiny_run.events("exit")[-1]["message"]
 
 
-@pytest.mark.parametrize("status", [0, 1, 2, 75])
-def test_the_batch_script_requeues_only_on_start_me_again_and_names_the_interface(tmp_path, status):
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"),
+    [(0, 0, False), (1, 0, False), (2, 0, False), (75, 99, True), (134, 0, True), (137, 19, True), (137, 20, False)],
+)
+def test_the_batch_script_requeues_what_can_go_on_and_names_the_interface(tmp_path, status, restarts, requeued):
     programs = {
         "scontrol": f'[ "$1" = show ] && echo first-node || echo "$@" > {tmp_path}/requeued',
         "getent": "echo '192.0.2.1 STREAM first-node'",
@@ -95,6 +98,7 @@ def test_the_batch_script_requeues_only_on_start_me_again_and_names_the_interfac
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[1-2]"}
+    env["SLURM_RESTART_COUNT"] = str(restarts)
     assert subprocess.run(["bash", ROOT / "ray_k8s/slurm.sbatch", "run.yaml"], env=env).returncode == status
-    assert (tmp_path / "requeued").exists() == (status == 75)
+    assert (tmp_path / "requeued").exists() == requeued
     assert (tmp_path / "environment").read_text().split() == ["first-node", "ens5"]
