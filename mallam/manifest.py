@@ -104,6 +104,10 @@ class Manifest:
         write_json(folder / MANIFEST, self.to_json())
 
 
+def has_checkpoints(run_dir: Path) -> bool:
+    return any(run_dir.glob(f"train/checkpoints/*/{MANIFEST}"))
+
+
 def read_manifest(folder: Path, format: Format | None = None) -> Manifest | None:
     """The folder's manifest, or None if nothing is committed there."""
     path = folder / MANIFEST

@@ -11,7 +11,8 @@ from .config import RunConfig
 from .config.sources import Source
 from .console import say
 from .files import write_text
-from .manifest import MANIFEST, RULES, Fingerprint, read_manifest
+from .ledger import DOCUMENT_FOLDERS
+from .manifest import MANIFEST, RULES, Fingerprint, has_checkpoints, read_manifest
 
 # Stage -> what each later version does differently, from version 2 on. A release that changes a stage's output for
 # the same settings, by a new rule or a new default, adds one entry.
@@ -21,7 +22,7 @@ CHANGES: Mapping[str, tuple[str, ...]] = {
     "dedup": ("ignore case in every script when it compares documents",),
     "pack": ("choose held-out documents in a way that cleaning cannot change",),
 }
-_FOLDERS = {"scrape": "documents", "clean": "clean", "dedup": "dedup", "pack": "shards"}
+_FOLDERS = DOCUMENT_FOLDERS | {"pack": "shards"}
 
 
 def with_rules(stage: str, fingerprint: Fingerprint) -> Fingerprint:
@@ -48,15 +49,13 @@ def wanted_fingerprint(
     return with_rules(stage, fingerprint)
 
 
-def changes_to(
-    config: RunConfig, stage: str, source: str, fingerprint: Fingerprint, section: BaseModel | None = None
-) -> list[str]:
+def changes_to(config: RunConfig, stage: str, source: str, fingerprint: Fingerprint) -> list[str]:
     """How a source's stored output differs from `fingerprint`. Inputs that it does not name count as unchanged."""
     folder = config.data_dir / _FOLDERS[stage] / source
     if (stored := read_manifest(folder)) is None:
         return []
     fingerprint = replace(fingerprint, inputs={**stored.fingerprint.inputs, **fingerprint.inputs})
-    return wanted_fingerprint(config, stage, folder, fingerprint, section).changes_since(stored.fingerprint)
+    return wanted_fingerprint(config, stage, folder, fingerprint).changes_since(stored.fingerprint)
 
 
 def _without_new_defaults(old: Mapping[str, Any], new: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,10 +83,6 @@ def source_in_run(config: RunConfig, name: str) -> Source:
         if stored and stored.fingerprint.settings.get("profile") == "code":
             return source.model_copy(update={"profile": "code"})
     return source
-
-
-def has_checkpoints(run_dir: Path) -> bool:
-    return any(run_dir.glob(f"train/checkpoints/*/{MANIFEST}"))
 
 
 def missed_changes(data_dir: Path) -> list[str]:

@@ -16,9 +16,8 @@ from mallam.executor import Executor, local_executor, open_executor
 from mallam.files import describe, digest_of, write_json
 from mallam.inputs import Input, Paths, content_digests, file_inputs, output_folder, split_settings, stored_inputs
 from mallam.ledger import committed_sources, readable_sources
-from mallam.manifest import MANIFEST, Fingerprint
+from mallam.manifest import MANIFEST, Fingerprint, has_checkpoints
 from mallam.output import Part
-from mallam.rules import has_checkpoints
 from mallam.shards.catalog import read_vocabulary, standing_claims
 from mallam.stage import Runner, Sink
 

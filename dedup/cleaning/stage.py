@@ -19,9 +19,9 @@ from mallam.executor import local_executor, open_executor
 from mallam.files import atomic_file, describe, digest_of
 from mallam.inputs import Input, Paths, Piece, file_inputs, refuse_changed, split_settings, stored_inputs, total_size
 from mallam.ledger import DOCUMENTS, Filtered, SourceFolder, committed_sources, readable_sources
-from mallam.manifest import MANIFEST, PRUNED, Fingerprint, read_manifest
+from mallam.manifest import MANIFEST, PRUNED, Fingerprint, has_checkpoints, read_manifest
 from mallam.readers import find_files, mostly_code
-from mallam.rules import changes_to, has_checkpoints, source_in_run, wanted_fingerprint, with_rules
+from mallam.rules import changes_to, source_in_run, wanted_fingerprint, with_rules
 from mallam.shards.catalog import sources_in_use
 from mallam.stage import Job, Runner
 

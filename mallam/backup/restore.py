@@ -14,8 +14,7 @@ from ..console import Progress, say, warn
 from ..errors import UserError
 from ..files import digest_of, write_json
 from ..ledger import DOCUMENT_FOLDERS
-from ..manifest import MANIFEST, Format, mark_pruned, read_manifest
-from ..rules import has_checkpoints
+from ..manifest import MANIFEST, Format, has_checkpoints, mark_pruned, read_manifest
 from . import inputs
 from .store import (
     DATA,

@@ -21,8 +21,7 @@ from ..errors import RunError, UserError
 from ..files import FileEntry, describe, read_json, write_json
 from ..lease import seems_held
 from ..ledger import DOCUMENT_FOLDERS
-from ..manifest import MANIFEST, listed_files
-from ..rules import has_checkpoints
+from ..manifest import MANIFEST, has_checkpoints, listed_files
 from . import inputs, store
 from .restore import identity, is_behind, refuse_another_run, restore
 from .store import CHECKPOINTS, DATA, EVENTS, FOLDER, INPUTS, LOGS, BackupError, Snapshot, Stored, local_path

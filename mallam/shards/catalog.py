@@ -10,7 +10,7 @@ from ..console import warn
 from ..errors import UserError
 from ..files import describe, digest_of, read_json, write_json
 from ..lease import seems_held
-from ..manifest import MANIFEST, Format, Manifest, read_manifest
+from ..manifest import MANIFEST, Format, Manifest, has_checkpoints, read_manifest
 
 if TYPE_CHECKING:
     from .reader import Shards
@@ -139,8 +139,7 @@ class Claim:
     @property
     def is_active(self) -> bool:
         """A run that cannot be seen from here may have been moved, or live on another volume."""
-        train = self.run_dir / "train"
-        return not self.run_dir.is_dir() or any(train.glob(f"checkpoints/*/{MANIFEST}")) or seems_held(train)
+        return not self.run_dir.is_dir() or has_checkpoints(self.run_dir) or seems_held(self.run_dir / "train")
 
     @property
     def remedy(self) -> str:
