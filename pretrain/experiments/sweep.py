@@ -26,6 +26,7 @@ from mallam.lease import Lease
 from mallam.options import ConfigOption, SetOption, run_config
 
 from ..checkpoints import find_checkpoint
+from ..launch.fork_server import shared_fork_server
 from ..outcomes import GaveUp, Paused
 from ..release.models import checkpoint_model
 from .compare import PAGE, Variant, compare_variants, learning_settings, print_comparison
@@ -71,7 +72,7 @@ def sweep(
     trials = plan_trials(base, config, set_ or [], vary, seeds)
     page = base.run_dir / FOLDER / PAGE
     _check(base, trials, text or (), page)
-    with Lease(base.run_dir / FOLDER):
+    with Lease(base.run_dir / FOLDER), shared_fork_server():
         finished = []
         for number, trial in enumerate(trials, start=1):
             say(f"==== trial {number} of {len(trials)}: {trial.label}, seed {trial.config.seed}")
