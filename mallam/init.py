@@ -15,6 +15,7 @@ from . import readers
 from .console import human_bytes, say, warn
 from .errors import UserError
 from .files import expand_home, write_text
+from .folders import DATA_FOLDERS, RUN_FOLDERS
 from .inputs import is_address, name_sources, unused_name
 from .readers import BadRow, InputFile, ReadOptions, find_files, mostly_code, source_name
 from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, format_of, open_text
@@ -28,7 +29,7 @@ _FILES_TRIED = 100  # of each suffix in a source
 _ROWS_TRIED = 50
 _PROBLEMS_SHOWN = 10
 _EXTRACTED = (*PAGE_SUFFIXES, ".pdf", ".warc", ".wet")
-_OWN_FOLDERS = ("crawl", "documents", "clean", "dedup", "tokenizer", "shards", "train", "eval", "model", "finetune")
+_OWN_FOLDERS = ("crawl", *DATA_FOLDERS.values(), *RUN_FOLDERS.values())
 
 
 class _Found(NamedTuple):

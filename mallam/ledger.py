@@ -10,13 +10,12 @@ from typing import Any, Self
 from .console import human_bytes, table
 from .errors import UserError
 from .files import FileEntry, describe, digest_of
+from .folders import DOCUMENT_FOLDERS
 from .lease import Lease
 from .manifest import MANIFEST, PRUNED, Fingerprint, Format, Manifest, read_manifest
 from .shards.catalog import sources_in_use
 
 DOCUMENTS = Format("documents", 1)
-DOCUMENT_FOLDERS = {"scrape": "documents", "clean": "clean", "dedup": "dedup"}
-"""Each document stage's folder in `data_dir`."""
 
 
 @dataclass(frozen=True)

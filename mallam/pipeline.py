@@ -15,8 +15,8 @@ from .config import RunConfig, yaml_files
 from .config.load import SAVED_CONFIG, save_config
 from .console import human_seconds, say
 from .errors import UserError, nearest_hint
+from .folders import DATA_FOLDERS, DOCUMENT_FOLDERS
 from .inputs import listing_once
-from .ledger import DOCUMENT_FOLDERS
 from .manifest import PRUNED
 from .rules import announce_missed_changes
 from .shards.catalog import standing_claims
@@ -49,7 +49,7 @@ STAGES = {
     "export": ("pretrain.release.stage", ("train",)),
     "finetune": ("pretrain.finetuning.stage", ("export",)),
 }
-DATA_STAGES = (*DOCUMENT_FOLDERS, "tokenizer", "pack")
+DATA_STAGES = tuple(DATA_FOLDERS)
 
 
 def folder(name: str) -> ModuleType:
@@ -184,7 +184,7 @@ def _run_checked(name: str, config: RunConfig, **options: Any) -> None:
 
 def _restore_pruned_inputs(name: str, config: RunConfig) -> None:
     for earlier in STAGES[name][1]:
-        documents = config.data_dir / DOCUMENT_FOLDERS.get(earlier, earlier)
+        documents = config.data_dir / DATA_FOLDERS.get(earlier, earlier)
         if (documents / PRUNED).exists():
             for marker in [*documents.glob(f"*/{PRUNED}"), documents / PRUNED]:
                 marker.unlink()
@@ -196,27 +196,33 @@ def run(config: RunConfig, until: str | None = None) -> list[str]:
     """Runs every stage that is out of date, in order, and returns their names."""
     notify.check_urls(config)
     with backup.session(config):
-        done: list[str] = []
         names = checked_stages(config, until)
         announce_missed_changes(config)
-        for name in names:
-            if name == "train":
-                backup.data_is_ready(config)
-                if done and "finetune" in names:
-                    stage("finetune").check(config)  # the tokenizer's template is known now, and no GPU is paid for yet
-            if stage(name).why_outdated(config) is not None:
-                try:
-                    stage(name).check(config)  # again, now that its inputs exist
-                    _run_checked(name, config)
-                except UserError as error:
-                    if name in (*DATA_STAGES, "train"):
-                        raise
-                    raise backup.LateUserError(str(error)) from error
-                done.append(name)
-                if name == "train" and stage(name).why_outdated(config):  # stopped on request before its last step
-                    break
-        if until == "pack":
+        done = _run_outdated([name for name in names if name in DATA_STAGES], config)
+        if until not in DATA_STAGES[:-1]:
             backup.data_is_ready(config)
+        if "train" not in names:
+            return done
+        results = names[names.index("train") + 1 :]
+        if done:  # more can be checked now, and no GPU is paid for yet
+            for name in results:
+                stage(name).check(config)
+        done += _run_outdated(["train"], config)
+        if stage("train").why_outdated(config):  # stopped on request before its last step
+            return done
+        try:
+            return done + _run_outdated(results, config)
+        except UserError as error:
+            raise backup.LateUserError(str(error)) from error
+
+
+def _run_outdated(names: Iterable[str], config: RunConfig) -> list[str]:
+    done = []
+    for name in names:
+        if stage(name).why_outdated(config) is not None:
+            stage(name).check(config)  # again, now that its inputs exist
+            _run_checked(name, config)
+            done.append(name)
     return done
 
 

@@ -11,7 +11,7 @@ from .config import RunConfig
 from .config.sources import Source
 from .console import say
 from .files import write_text
-from .ledger import DOCUMENT_FOLDERS
+from .folders import DATA_FOLDERS
 from .manifest import MANIFEST, RULES, Fingerprint, has_checkpoints, read_manifest
 
 # Stage -> what each later version does differently, from version 2 on. A release that changes a stage's output for
@@ -22,7 +22,8 @@ CHANGES: Mapping[str, tuple[str, ...]] = {
     "dedup": ("ignore case in every script when it compares documents",),
     "pack": ("choose held-out documents in a way that cleaning cannot change",),
 }
-_FOLDERS = DOCUMENT_FOLDERS | {"pack": "shards"}
+# The defaults of version 1 that have changed since. Its fingerprints omit them.
+_FIRST_DEFAULTS: Mapping[str, Mapping[str, Any]] = {"clean": {"redact": []}}
 
 
 def with_rules(stage: str, fingerprint: Fingerprint) -> Fingerprint:
@@ -41,9 +42,11 @@ def wanted_fingerprint(
     stored = read_manifest(folder) if has_checkpoints(config.run_dir) else None
     if stored and stored.fingerprint.inputs == fingerprint.inputs:
         old = {key: value for key, value in stored.fingerprint.settings.items() if key != RULES}
-        if stage == "clean" and RULES not in stored.fingerprint.settings and config.clean.redact == ():
-            old["clean"] = {"redact": []} | old["clean"]  # the default of version 1, which its fingerprints omit
-        old = _without_new_defaults(old, fingerprint.settings, (section or config).model_dump(mode="json"))
+        values = (section or config).model_dump(mode="json")
+        for key, default in _FIRST_DEFAULTS.get(stage, {}).items():
+            if RULES not in stored.fingerprint.settings and values[stage][key] == default:
+                old[stage] = {key: default} | old[stage]
+        old = _without_new_defaults(old, fingerprint.settings, values)
         if not fingerprint.changes_since(replace(fingerprint, settings=old)):
             return stored.fingerprint
     return with_rules(stage, fingerprint)
@@ -51,7 +54,7 @@ def wanted_fingerprint(
 
 def changes_to(config: RunConfig, stage: str, source: str, fingerprint: Fingerprint) -> list[str]:
     """How a source's stored output differs from `fingerprint`. Inputs that it does not name count as unchanged."""
-    folder = config.data_dir / _FOLDERS[stage] / source
+    folder = config.data_dir / DATA_FOLDERS[stage] / source
     if (stored := read_manifest(folder)) is None:
         return []
     fingerprint = replace(fingerprint, inputs={**stored.fingerprint.inputs, **fingerprint.inputs})
@@ -89,7 +92,7 @@ def missed_changes(data_dir: Path) -> list[str]:
     """What this release would do differently from the one that made the data."""
     missed: list[str] = []
     for stage, changes in CHANGES.items():
-        manifests = [read_manifest(path.parent) for path in data_dir.glob(f"{_FOLDERS[stage]}/*/{MANIFEST}")]
+        manifests = [read_manifest(path.parent) for path in data_dir.glob(f"{DATA_FOLDERS[stage]}/*/{MANIFEST}")]
         if versions := [manifest.fingerprint.settings.get(RULES, 1) for manifest in manifests if manifest]:
             missed += changes[min(versions) - 1 :]
     return missed

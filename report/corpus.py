@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mallam.config import RunConfig
-from mallam.ledger import DOCUMENT_FOLDERS, SourceFolder, committed_sources
+from mallam.folders import DOCUMENT_FOLDERS
+from mallam.ledger import SourceFolder, committed_sources
 from mallam.redaction import Redactor
 from mallam.shards import read_catalog
 

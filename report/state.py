@@ -10,9 +10,9 @@ from mallam import backup, pipeline, runlog
 from mallam.config import RunConfig
 from mallam.console import human_seconds, say, table
 from mallam.errors import UserError
+from mallam.folders import DATA_FOLDERS, RUN_FOLDERS
 from mallam.inputs import listing_once
 from mallam.lease import seems_held
-from mallam.ledger import DOCUMENT_FOLDERS
 
 from .diagnosis import STEPS_JUDGED, Verdict, diagnose, last_attempt
 from .history import incidents, last_checkpoint, standing_measurements
@@ -20,7 +20,7 @@ from .history import incidents, last_checkpoint, standing_measurements
 _ROWS_READ = 2000
 _RECENT_STEPS = 50
 _INCIDENTS_PRINTED = 5
-_FOLDERS = DOCUMENT_FOLDERS | {"pack": "shards", "export": "model", "finetune": "finetune/train"}
+_LEASED_FOLDERS = DATA_FOLDERS | RUN_FOLDERS | {"finetune": "finetune/train"}
 
 
 @listing_once()
@@ -67,7 +67,7 @@ def _stages(config: RunConfig) -> list[dict[str, Any]]:
         except UserError as error:
             reasons[name], state = str(error), "blocked"
         root = config.data_dir if name in pipeline.DATA_STAGES else config.run_dir
-        if seems_held(root / _FOLDERS.get(name, name)):
+        if seems_held(root / _LEASED_FOLDERS[name]):
             state = "running"
         stages.append({"name": name, "state": state, "reason": reasons[name]})
     return stages

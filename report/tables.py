@@ -14,7 +14,8 @@ import pyarrow as pa
 from mallam import runlog
 from mallam.config import RunConfig
 from mallam.documents import DUPLICATE_SCHEMA, SCHEMA
-from mallam.ledger import DOCUMENT_FOLDERS, DOCUMENTS, committed_sources
+from mallam.folders import DOCUMENT_FOLDERS
+from mallam.ledger import DOCUMENTS, committed_sources
 from mallam.manifest import PRUNED, read_manifest
 
 Connection = duckdb.DuckDBPyConnection

@@ -13,7 +13,7 @@ from ..config.load import SAVED_CONFIG
 from ..console import Progress, say, warn
 from ..errors import UserError
 from ..files import digest_of, write_json
-from ..ledger import DOCUMENT_FOLDERS
+from ..folders import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, Format, has_checkpoints, mark_pruned, read_manifest
 from . import inputs
 from .store import (

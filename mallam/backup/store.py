@@ -25,7 +25,7 @@ from ..config import RunConfig
 from ..console import Progress, say, warn
 from ..errors import RunError, UserError
 from ..files import FileEntry, atomic_path, describe, digest_of, remove_partials
-from ..ledger import DOCUMENT_FOLDERS
+from ..folders import DATA_FOLDERS, DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, PRUNED, Format, mark_pruned
 from ..retry import wait_until
 from . import inputs
@@ -37,7 +37,6 @@ FOLDER = ".backup"
 """Holds the backup's own records, in the bucket and in the run folder."""
 DATA, INPUTS, LOGS, CHECKPOINTS = "data", "inputs", "logs", "train/checkpoints/"
 RESULTS = ("eval", "model", "finetune", "report.html")
-DATA_FOLDERS = ("tokenizer", "shards", *DOCUMENT_FOLDERS.values())
 DATA_RECORD = f"{FOLDER}/data.json"
 EVENTS = "train/events.jsonl"
 SNAPSHOTS, WRITERS = f"{FOLDER}/snapshots/", f"{FOLDER}/writers/"
@@ -101,13 +100,13 @@ def newest_first(checkpoints: Iterable[str]) -> list[str]:
 
 def is_ours(key: str) -> bool:
     """Whether a backup could have written this key. It touches no other."""
-    return key.partition("/")[0] in (FOLDER, "train", *DATA_FOLDERS, *RESULTS)
+    return key.partition("/")[0] in (FOLDER, "train", *DATA_FOLDERS.values(), *RESULTS)
 
 
 def local_path(config: RunConfig, name: str) -> Path:
     if name.startswith(inputs.PREFIX):
         return inputs.path_of(config, name)
-    return (config.data_dir if name.partition("/")[0] in DATA_FOLDERS else config.run_dir) / name
+    return (config.data_dir if name.partition("/")[0] in DATA_FOLDERS.values() else config.run_dir) / name
 
 
 def checksum(content: bytes) -> str:

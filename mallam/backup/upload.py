@@ -19,8 +19,8 @@ from ..config import RunConfig
 from ..console import harmless_writes, warn
 from ..errors import RunError, UserError
 from ..files import FileEntry, describe, read_json, write_json
+from ..folders import DATA_FOLDERS, DOCUMENT_FOLDERS
 from ..lease import seems_held
-from ..ledger import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, has_checkpoints, listed_files
 from . import inputs, store
 from .restore import identity, is_behind, refuse_another_run, restore
@@ -378,7 +378,7 @@ def _pinned(checkpoint: Path, folder: Path) -> Iterator[Path]:
 
 def _data_records(config: RunConfig) -> list[str]:
     """The data's files that no manifest lists. The documents' manifests hold the counts for the report and card."""
-    patterns = [f"{folder}/{MANIFEST}" for folder in store.DATA_FOLDERS]
+    patterns = [f"{folder}/{MANIFEST}" for folder in DATA_FOLDERS.values()]
     patterns += [f"{folder}/*/{MANIFEST}" for folder in DOCUMENT_FOLDERS.values()]
     patterns += ["tokenizer/*.json", "shards/index.json", "shards/.claims/*.json"]
     paths = {path for pattern in patterns for path in config.data_dir.glob(pattern)}

@@ -12,9 +12,10 @@ from mallam import runlog
 from mallam.config import RunConfig
 from mallam.console import human_seconds, printable, say, warn
 from mallam.files import describe, digest_of, read_json, write_json, write_text
+from mallam.folders import DOCUMENT_FOLDERS
 from mallam.hub_names import HUB_NAME, downloaded_name
 from mallam.languages import CODE, UNKNOWN
-from mallam.ledger import DOCUMENT_FOLDERS, Ledger, SourceFolder, committed_sources
+from mallam.ledger import Ledger, SourceFolder, committed_sources
 from mallam.shards.catalog import read_catalog, source_of
 
 from ..checkpoints import Checkpoint
