@@ -3,6 +3,8 @@
 In a run the hash is of the id, and the documents that clean and dedup dropped take part in the ranking. Neither
 changes with the cleaning, so two runs that clean differently hold out the same documents. Files that are packed alone
 may hold copies, which must stay on one side, so there the hash is of the text.
+
+In a run, a language whose every document in the source would be held out is trained on instead.
 """
 
 from collections import Counter
@@ -31,11 +33,13 @@ from .windows import Window, windows
 
 @dataclass(frozen=True)
 class Rule:
-    """Documents whose key is below `limit` are held out."""
+    """Documents whose key is below `limit` are held out, unless their language is among the `spared`."""
 
     settings: HeldOutConfig
     column: str
+    spares_languages: bool = False
     limit: int = 0
+    spared: tuple[str, ...] = ()
 
     def keys(self, table: pa.Table) -> npt.NDArray[np.int64]:
         """Long documents come last, so that one book cannot use up the cap."""
@@ -44,7 +48,10 @@ class Rule:
         return np.asarray(np.fromiter(hashes, np.int64, len(table)) | is_long.astype(np.int64) << 62)
 
     def training(self, table: pa.Table) -> pa.Table:
-        return table.filter(self.keys(table) >= self.limit) if self.limit else table
+        return table.filter((self.keys(table) >= self.limit) | self.is_spared(table)) if self.limit else table
+
+    def is_spared(self, table: pa.Table) -> npt.NDArray[np.bool_]:
+        return np.asarray(pc.is_in(table["lang"], pa.array(self.spared, pa.string())))
 
 
 class Candidates(NamedTuple):
@@ -70,7 +77,7 @@ def candidates(source: Input, settings: HeldOutConfig, data_dir: Path | None) ->
     stages = [committed_sources(data_dir / stage, [source.name]) or {} for stage in ("clean", "dedup")]
     parts = [part for stage in stages if source.name in stage for part in stage[source.name].dropped_parts.items()]
     dropped = [StoredPiece(path, entry, 0) for path, entry in parts]
-    return Candidates(source, partial(windows, source), Rule(settings, "id"), dropped)
+    return Candidates(source, partial(windows, source), Rule(settings, "id", spares_languages=True), dropped)
 
 
 def choose(runner: Runner, sources: Sequence[Candidates], languages: bool = False) -> dict[str, HeldOut]:
@@ -102,19 +109,25 @@ class _Survey:
     ranked: int = 0
     kept: int = 0
     language_bytes: Counter[str] = field(default_factory=Counter)
+    language_documents: Counter[str] = field(default_factory=Counter)
     lowest: pa.Table | None = None
     """By rising key: all the documents that fit under the cap, and the next one."""
 
     def add(self, other: "_Survey") -> None:
         self.ranked, self.kept = self.ranked + other.ranked, self.kept + other.kept
         self.language_bytes += other.language_bytes
+        self.language_documents += other.language_documents
         both = pa.concat_tables(table for table in (self.lowest, other.lowest) if table is not None)
         self.lowest = _lowest(both, self.rule.settings)
 
     def held_out(self) -> HeldOut:
         limit, chosen = self._chosen()
-        documents = None if chosen is None else with_languages(chosen.drop_columns(["key", "kept"]))
-        return HeldOut(replace(self.rule, limit=limit), documents, self.language_bytes)
+        if chosen is None:
+            return HeldOut(self.rule, None, self.language_bytes)
+        spared = [name for name, count in _languages(chosen).items() if count == self.language_documents[name]]
+        rule = replace(self.rule, limit=limit, spared=tuple(spared))
+        documents = chosen.filter(~rule.is_spared(chosen)).drop_columns(["key", "kept"])
+        return HeldOut(rule, with_languages(documents), self.language_bytes)
 
     def is_fair(self) -> bool:
         count = len(self._chosen()[1] or ())
@@ -137,11 +150,17 @@ def _survey(rule: Rule, languages: bool, kept: bool, window: Window) -> _Survey:
     table = window.read()
     ranked = table.append_column("key", [rule.keys(table)]).append_column("kept", [np.full(len(table), kept)])
     found = _Survey(rule, len(table), len(table) * kept, lowest=_lowest(ranked, rule.settings))
+    if kept and rule.spares_languages:
+        found.language_documents = _languages(table)
     if languages:
         sizes = pc.binary_length(table["text"]).to_pylist()
         for language, size in zip(with_languages(table)["lang"].to_pylist(), sizes, strict=True):
             found.language_bytes[language] += size
     return found
+
+
+def _languages(table: pa.Table) -> Counter[str]:
+    return Counter({row["values"]: row["counts"] for row in table["lang"].drop_null().value_counts().to_pylist()})
 
 
 def _lowest(table: pa.Table, settings: HeldOutConfig) -> pa.Table:

@@ -262,6 +262,20 @@ def test_cleaning_moves_no_document_between_training_and_the_held_out_split(tmp_
     assert set() < strict_held_out < held_out
 
 
+def test_no_language_is_held_out_whole(run_file, cli, sources):
+    def split(documents):
+        write_dedup(run_file.parent, {"news": documents})
+        for stage in "tokenizer", "pack":
+            cli(stage, "-c", run_file)
+        shards = open_shards(run_file.parent / "shards")
+        return set(token_lists(shards.sources["news"].train)), held_out_documents(shards, "news")["id"].to_pylist()
+
+    train, (only, first, *others) = split(sources["news"])
+    rare = {only: "iba", first: "dtp", min(train): "dtp"}
+    relabelled = [row | {"lang": rare.get(row["id"], "ms")} for row in sources["news"]]
+    assert split(relabelled) == (train | {only}, [first, *others])
+
+
 def test_a_source_whose_ids_all_repeat_is_still_held_out_from(run_file, cli, sources):
     write_dedup(run_file.parent, {"news": [row | {"id": "1"} for row in sources["news"]]})
     for stage in "tokenizer", "pack":
