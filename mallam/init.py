@@ -18,7 +18,7 @@ from .files import expand_home, write_text
 from .folders import DATA_FOLDERS, RUN_FOLDERS
 from .inputs import is_address, name_sources, unused_name
 from .readers import BadRow, InputFile, ReadOptions, find_files, mostly_code, source_name
-from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, format_of, open_text
+from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, NotArticle, format_of, open_text
 from .sizing import first_run, this_machine
 from .url_keys import UrlKeys
 
@@ -138,7 +138,7 @@ def _inspect(files: list[InputFile]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _likely_format(file: InputFile) -> str:
-    from .readers.formats import likely_format
+    from .readers.kinds import likely_format
 
     if (format := format_of(file, ReadOptions())) == "text":
         try:
@@ -167,7 +167,7 @@ def _first_rows(file: InputFile, options: ReadOptions) -> list[tuple[str, Any]] 
 
 
 def _problem(file: InputFile, rows: list[tuple[str, Any]] | str, options: ReadOptions) -> str | None:
-    from .readers.formats import NotArticle, how_to_convert
+    from .readers.kinds import how_to_convert
     from .readers.rows import to_document
 
     if isinstance(rows, str):

@@ -6,6 +6,7 @@ from ..config.sources import ReadOptions as ReadOptions
 from ..lazy import exports
 from .files import BadRow as BadRow
 from .files import InputFile as InputFile
+from .files import Skipped as Skipped
 from .files import find_files as find_files
 from .files import mostly_code as mostly_code
 from .files import open_bytes as open_bytes
@@ -16,14 +17,11 @@ if TYPE_CHECKING:
     from .block import Block as Block
     from .block import Rows as Rows
     from .block import blocks as blocks
-    from .formats import Entry as Entry
-    from .formats import Skipped as Skipped
+    from .rows import Entry as Entry
     from .rows import Messages as Messages
     from .rows import to_messages as to_messages
 
 __getattr__ = exports(
     __name__,
-    dict.fromkeys(("Block", "Rows", "blocks"), ".block")
-    | dict.fromkeys(("Entry", "Skipped"), ".formats")
-    | dict.fromkeys(("Messages", "to_messages"), ".rows"),
+    dict.fromkeys(("Block", "Rows", "blocks"), ".block") | dict.fromkeys(("Entry", "Messages", "to_messages"), ".rows"),
 )

@@ -18,23 +18,23 @@ from numpy.typing import NDArray
 
 from ..batching import in_groups
 from ..config.sources import ReadOptions
-from ..console import warn
 from ..documents import DROPPED_SCHEMA, NO_DROPS, SCHEMA, arrow_array, from_rows
 from ..errors import UserError
-from . import formats
+from . import formats, kinds
 from .files import (
     MAX_ROW_BYTES,
     TOO_LARGE,
     BadRow,
     InputFile,
+    Skipped,
     TextFile,
+    WrongKind,
     format_of,
     open_bytes,
     open_text,
     refuse_lfs_pointer,
 )
-from .formats import Entry, Skipped, WrongKind
-from .rows import Names, no_field, parse_json, paths_of, plain_names, take_path, to_document
+from .rows import Entry, Names, no_field, parse_json, paths_of, plain_names, take_path, to_document
 
 if TYPE_CHECKING:
     from .scanner import Scanned
@@ -62,7 +62,7 @@ def blocks(
     """
     files, options = list(files), options or ReadOptions()
     if warns:
-        _warn_of_doubts(files, options)
+        kinds.warn_of_doubts(files, options)
     for number, block in enumerate(_cut(files, source, options, block_bytes, in_memory)):
         if number == 0 and isinstance(options.text_field, tuple):
             check_fields(options, block.entries())
@@ -101,11 +101,12 @@ def _file_blocks(
     elif format in ("text", "lines", "paragraphs"):
         yield from grouped(formats.text_entries(file, options))
     elif format == "mediawiki":
-        with open_bytes(file.path) as content:
-            yield from grouped(formats.mediawiki_entries(file, content))
+        from .wikipedia import dump_entries
+
+        yield from grouped(dump_entries(file))
     else:
         with open_text(file.path, options.encoding) as opened:
-            if problem := formats.why_not_text(opened, searched=4):  # a row may hold a NUL
+            if problem := kinds.why_not_text(opened, searched=4):  # a row may hold a NUL
                 raise UserError(f"{file.path} is not {format}: {problem}.")
             if format in ("csv", "unquoted_tsv"):
                 yield from grouped(formats.csv_entries(file, opened, options))
@@ -126,22 +127,6 @@ def _content_size(file: InputFile, enough: int) -> int:
         while size < enough and (chunk := content.read(1 << 20)):
             size += len(chunk)
     return size
-
-
-def _warn_of_doubts(files: list[InputFile], options: ReadOptions) -> None:
-    found = [file for file in files if file.in_folder and not file.is_code(options) and file.suffix != ".php"]
-    if left := [(file, remedy) for file in found if (remedy := formats.how_to_convert(file, options))]:
-        others = f" Nor are {len(left) - 1:,} more of such kinds." * (len(left) > 1)
-        warn(f"{left[0][0].path} is not read: {left[0][1]}.{others}")
-    unnamed = (file for file in files if file.size > 2000 and not file.among_code and file.suffix in ("", ".txt"))
-    for file in itertools.islice(unnamed, 3 if options.format == "auto" and not options.is_code else 0):
-        with open_text(file.path, options.encoding) as opened:
-            if format_of(file, options) == "text" and formats.likely_format(file, opened) == "lines":
-                warn(
-                    f"{file.path} is read as one document. If each of its lines is one, set `format: lines` "
-                    "(--format lines); otherwise `format: text` ends this warning."
-                )
-                return
 
 
 def check_fields(options: ReadOptions, first: Iterable[Entry]) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import xz
+from frostwork.encoding import autodetect_encoding
 
 from ..config.sources import ReadOptions
 from ..errors import UserError
@@ -32,11 +33,13 @@ ROW_FORMATS = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
+DELIMITERS = ",;\t|"
 PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
 _CODE = "py pyi c h cc cpp hpp cs css js jsx ts tsx go rs java kt scala swift sql r rb php sh lua pl hs dart"
 CODE_SUFFIXES = frozenset(f".{suffix}" for suffix in _CODE.split())
 _CORPUS_SUFFIXES = ("", ".txt", ".md", ".xml", ".pdf", ".warc", ".wet")
 _PROJECT_NOTES = ("licen", "copying", "notice", "readme", "change")
+_BYTE_ORDER_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _LFS_POINTER = b"version https://git-lfs"
 _NEVER_TEXT = ("__pycache__", "node_modules", "__MACOSX")
 # As in news.jsonl.1, c4.json-00001-of-00008 and mswiki-pages-articles1.xml-p1p41242.
@@ -47,6 +50,20 @@ _QUERY = re.compile(r"\?(?!.*\.(html|pdf|jsonl?|txt)$)[\w-]+=.*", re.IGNORECASE)
 
 class BadRow(Exception):
     """Says why one row cannot be read, in a phrase that follows its file and line."""
+
+
+class Skipped(BadRow):
+    """Something that is not meant to be a document. It is counted under `reason`, and stops nothing."""
+
+    reason = "not_text"
+
+
+class NotArticle(Skipped):
+    reason = "not_article"
+
+
+class WrongKind(BadRow):
+    """A whole file of a kind that cannot be read. The message has the remedy."""
 
 
 @dataclass(frozen=True)
@@ -269,18 +286,16 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def encoding_of(head: bytes) -> str:
-    """UTF-8, unless the bytes are Windows-1252, or UTF-16 or UTF-32 with a byte-order mark."""
-    if head.isascii():
-        return "utf-8"
-    import charset_normalizer
-
-    # Given the choice, the library takes 1 in 1,000 UTF-8 texts for Windows-1252, and 1 in 4 with a damaged byte.
-    candidates = ["utf_8", "utf_16", "utf_32", *["cp1252"] * head.decode(errors="ignore").isascii()]
-    match = charset_normalizer.from_bytes(head, cp_isolation=candidates, preemptive_behaviour=False).best()
-    return match.encoding.replace("_", "-") if match else "utf-8"
+    """What a byte-order mark names; else Windows-1252 if Firefox's detector says so; else UTF-8."""
+    if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
+        return marked
+    # Any detector takes UTF-8 with one damaged byte for a code page, which would garble the whole file in silence.
+    holds_no_utf8 = head.decode(errors="ignore").isascii()
+    return "cp1252" if holds_no_utf8 and autodetect_encoding(head) == "windows-1252" else "utf-8"
 
 
 class TextFile(NamedTuple):
+    path: Path
     text: io.TextIOWrapper
     """With `\\n` for every line end. A byte that cannot be decoded is a surrogate, for `checked` to find."""
     head: bytes
@@ -293,6 +308,13 @@ class TextFile(NamedTuple):
     def start(self, size: int = HEAD_BYTES) -> str:
         return self.head[:size].decode(self.text.encoding, errors="replace")
 
+    def lines(self) -> Iterator[str]:
+        """Raises at a line over the limit, without holding it whole."""
+        for number, line in enumerate(iter(lambda: self.text.readline(MAX_ROW_BYTES + 1), ""), 1):
+            if len(line) > MAX_ROW_BYTES:
+                raise UserError(f"{self.path}, line {number}: {TOO_LARGE}.")
+            yield line.removeprefix("\ufeff")  # the byte-order marks that joined files hold
+
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
@@ -303,7 +325,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
         encoding = encoding or encoding_of(head)
         text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape")
         try:
-            yield TextFile(text, head)
+            yield TextFile(path, text, head)
         except UnicodeError as error:
             raise UserError(f"{path} is not valid {encoding} ({error}). Save it as UTF-8.") from None
 

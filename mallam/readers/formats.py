@@ -1,4 +1,4 @@
-"""Cuts the formats that must be read from their start into rows: JSON, CSV, text and Wikipedia dumps."""
+"""Cuts text, JSON and CSV files into rows, reading them from their start."""
 
 import ast
 import contextlib
@@ -9,20 +9,20 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Any, NamedTuple, TextIO
-from xml.etree import ElementTree
+from typing import Any
 
 from ..config.sources import ReadOptions
 from ..errors import UserError
+from . import kinds
 from .files import (
-    CODE_SUFFIXES,
-    COMPRESSIONS,
+    DELIMITERS,
     MAX_ROW_BYTES,
-    PAGE_SUFFIXES,
     TOO_LARGE,
     BadRow,
     InputFile,
+    Skipped,
     TextFile,
+    WrongKind,
     checked,
     open_text,
 )
@@ -30,6 +30,7 @@ from .rows import (
     CHOOSE,
     MAX_NESTING,
     TURN_KEYS,
+    Entry,
     TextField,
     has_chat_role,
     is_turn,
@@ -43,176 +44,21 @@ _CHUNK = 1 << 20
 _PARSED_WHOLE = 4 << 20
 _LINES_SEARCHED_FOR_HEADER = 50
 _SPACE = re.compile(r"(?:[ \t\r\n\ufeff\x1a]+|\xef\xbb\xbf)*")  # with byte-order marks
-_DELIMITERS = ",;\t|"
-
-_SCRAPE = "turn it into documents with `mallam scrape` first"
-_SUBTITLES = (".srt", ".vtt", ".sbv", ".ass", ".ssa")
-_HOW_TO_CONVERT = {
-    suffix: remedy
-    for suffixes, remedy in {
-        ".xlsx .xlsm .xls .ods": "it is a spreadsheet; save it as CSV in UTF-8",
-        ".docx .odt .epub .rtf": "it is a formatted document; convert it, as with `pandoc FILE -t plain -o FILE.txt`",
-        ".doc .pptx .ppt": "it is an Office document; save it as plain text or PDF",
-        ".zip .7z .rar": "it is an archive; unpack it, as with `unzip`, and name the folder",
-        ".tar .tgz": "it is a tar archive; unpack it with `tar -xf`, and name the folder",
-        ".arrow .feather .pkl .pickle .sqlite .sqlite3 .db": "it is a binary table; save it as Parquet or JSON lines",
-        ".lz4 .br .lzma": "its compression is not supported; decompress it",
-        ".ipynb": "it is a notebook; save its text as a file, or keep its JSON with `format: text`",
-        " ".join(_SUBTITLES): "it holds subtitles; save their words as text, or keep the timings with `format: text`",
-        ".mhtml .mht": "it is a page packed as MIME; save it as HTML, or keep it as it is with `format: text`",
-        ".pdf": f"it is a PDF; {_SCRAPE}",
-        ".warc .wet": f"it is a web archive; {_SCRAPE}",
-        " ".join(PAGE_SUFFIXES): f"it is a web page; {_SCRAPE}, or keep its markup with `format: text`",
-    }.items()
-    for suffix in suffixes.split()
-}
-_MARKUP_SUFFIXES = (*PAGE_SUFFIXES, *_SUBTITLES, ".mhtml", ".mht", ".ipynb")
-_SCRIPT = "it is a program in a folder that is not code; to read it, name it or set `format: text`"
-_PHP = (
-    "it is either a saved page or a program. For `mallam scrape` to extract pages, set `profile: prose` "
-    "(--set profile=prose); for programs, set `profile: code` in a run file, or `format: text` (--format text)"
-)
 _ROW_OR_TABLE = "set `format: jsonl` if the file is one document, or `format: json_table` if it is a table of them"
-_OTHER_XML = "it is XML but not a MediaWiki dump; convert it to JSON lines, or keep its markup with `format: text`"
-_MISNAMED = {
-    rb"\{\\rtf": "it is RTF; convert it, as with `pandoc FILE -f rtf -t plain -o FILE.txt`",
-    rb"%PDF-": "it is a PDF; add .pdf to its name, for `mallam scrape` to read",
-    rb"PK\x03\x04": "it is a zip archive or an Office file; unpack it, or save it as text or CSV",
-    rb".{257}ustar[\0 ]": _HOW_TO_CONVERT[".tar"],
-    rb"\x1f\x8b": "it is compressed; add .gz to its name",
-    rb"\x28\xb5\x2f\xfd": "it is compressed; add .zst to its name",
-    rb"BZh\d1AY&SY": "it is compressed; add .bz2 to its name",
-    rb"\xfd7zXZ": "it is compressed; add .xz to its name",
-}
-_MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _MISNAMED), re.DOTALL)
-_PAGE_START = re.compile(r"\s*((<\?xml[^>]*>|<!--.*?-->)\s*)*+<(!doctype html|html)\b", re.IGNORECASE | re.DOTALL)
-_XML_START = re.compile(r"\s*<(\?xml|svg|rss|feed)\s")
-_ENCODED_ROW = re.compile(r'\[?\s*\{\s*"[^"\n]+": ?.*\}\s*\]?', re.DOTALL)
-_PYTHON_START = re.compile(r"\s*\[?\{'[^'\n]+': ")
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_BEGINNINGS = {
-    "parquet": r"PAR1\x15",
-    "jsonl": r'\s*\{[ \t]*"[^\n]*(\}\s*\n\s*\{[ \t]*"|\}\s*\Z|[^\n]{1000}\Z)',
-    "json": rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:",
-    "mediawiki": r"\s*(<\?xml[^>]*>\s*)?<mediawiki\b",
-    "wikiextractor": r'<doc id="\d+" [^\n]*title="',
-}
-# A story may open with lines in quotes, so these count only where the name does not call the file text.
-_UNNAMED_BEGINNINGS = {"json": rf"\s*\[\s*{_STRING}\s*[,\]]", "jsonl": rf"(?:\s*{_STRING}\r?(?:\n|\Z)){{2}}"}
-_NAMED, _UNNAMED = (
-    [(format, re.compile(pattern)) for format, pattern in each.items()] for each in (_BEGINNINGS, _UNNAMED_BEGINNINGS)
-)
-
-
-class Skipped(BadRow):
-    """Something that is not meant to be a document. It is counted under `reason`, and stops nothing."""
-
-    reason = "not_text"
-
-
-class NotArticle(Skipped):
-    reason = "not_article"
-
-
-class WrongKind(BadRow):
-    """A whole file of a kind that cannot be read. The message has the remedy."""
-
-
-class Entry(NamedTuple):
-    """One row, not yet understood."""
-
-    place: str
-    """The file and line, for messages."""
-    default_id: str
-    value: Any
-    """A record, JSON still to be parsed (bytes), a function that makes the record, or the BadRow in its place."""
-    size: int = 0
-
-    def record(self) -> Any:
-        if isinstance(self.value, bytes):
-            if isinstance(row := parse_json(self.value), str) and _ENCODED_ROW.fullmatch(row):
-                raise BadRow("it is JSON inside a JSON string, as from json.dump(json.dumps(row)); encode it only once")
-            return row
-        if isinstance(self.value, BadRow):
-            raise self.value
-        return self.value() if callable(self.value) else self.value
-
 
 # Text
 
 
-def how_to_convert(file: InputFile, options: ReadOptions) -> str | None:
-    """What to do with a file whose suffix says that it cannot be read as it is."""
-    if (suffix := file.suffix) in _MARKUP_SUFFIXES and (options.format != "auto" or options.is_code or file.among_code):
-        return None
-    is_outside_code = file.in_folder and not (options.is_code or file.among_code)
-    if is_outside_code and suffix in CODE_SUFFIXES and options.format in ("auto", "lines", "paragraphs"):
-        return _PHP if suffix == ".php" else _SCRIPT
-    return _HOW_TO_CONVERT.get(suffix) if options.format in ("auto", "text", "lines", "paragraphs") else None
-
-
-def likely_format(file: InputFile, opened: TextFile) -> str:
-    """What a file that its name calls text begins like. It serves messages and `mallam init`, and never reading."""
-    start = opened.start(1 << 16)
-    beginnings = _NAMED if file.suffix else _NAMED + _UNNAMED
-    if found := next((format for format, pattern in beginnings if pattern.match(start)), None):
-        return found
-    headings = [cell.strip('"\r') for cell in re.split(f"[{_DELIMITERS}](?! )", start.partition("\n")[0][:1000])]
-    if len(headings) > 1 and names_text(headings, None) and all(len(cell.split()) < 3 for cell in headings):
-        return "text" if file.suffix == ".md" else "csv"  # Markdown's tables have bars
-    if file.suffix == "" or (file.suffix == ".txt" and file.size > 5_000_000):
-        lines = opened.start().strip().splitlines()
-        return "lines" if len(lines) >= 100 and all(lines) else "text"
-    return "text"
-
-
-def why_not_text(opened: TextFile, searched: int = 8192) -> str | None:
-    if magic := _MAGIC.match(opened.head):
-        return list(_MISNAMED.values())[(magic.lastindex or 1) - 1]
-    if "\0" in opened.start(searched):
-        return "it is a binary file, or UTF-16 with no byte-order mark, which needs `encoding: utf-16-le`"
-    return None
-
-
-def _unreadable(file: InputFile, opened: TextFile, options: ReadOptions) -> BadRow | None:
-    is_of_project = file.is_code(options) and file.suffix != ".jl" and file.size < 1_000_000  # such as its settings
-    format = likely_format(file, opened) if options.format == "auto" and not is_of_project else "text"
-    if format not in ("text", "lines"):
-        raise UserError(
-            f"{file.path} begins like {format}, but its name does not say so. Set `format: {format}` "
-            f"(--format {format}) or rename it. `format: text` keeps it as one document."
-        )
-    is_code = options.is_code or file.among_code
-    if problem := why_not_text(opened):
-        # A folder's pictures are passed over, but not a file that was meant as text.
-        is_packed_text = file.suffix in ("", *COMPRESSIONS) and _MAGIC.match(opened.head)
-        is_meant = not is_code and (file.suffix == ".txt" or is_packed_text)
-        return (WrongKind if is_meant or not file.in_folder else Skipped)(problem)
-    return _markup(file, opened.start(4096)) if options.format == "auto" and not is_code else None
-
-
-def _markup(file: InputFile, start: str) -> BadRow | None:
-    """Refuses what would be trained on with its tags or its quoting."""
-    keep = "or keep it as it is with `format: text`"
-    if _PAGE_START.match(start):
-        return WrongKind(f"it is a web page; add .html to its name, for `mallam scrape` to read, {keep}")
-    if _PYTHON_START.match(start):
-        return WrongKind(f"it holds rows as Python prints them; write each with json.dumps to a .jsonl file, {keep}")
-    if _XML_START.match(start):
-        return (Skipped if file.in_folder else WrongKind)(_OTHER_XML)
-    return None
-
-
 def text_entries(file: InputFile, options: ReadOptions) -> Iterator[Entry]:
     """The whole file, or each of its lines or paragraphs."""
-    if remedy := how_to_convert(file, options):
-        yield Entry(file.name, file.name, (Skipped if file.in_folder and remedy != _PHP else WrongKind)(remedy))
+    if remedy := kinds.how_to_convert(file, options):
+        yield Entry(file.name, file.name, (Skipped if file.in_folder and file.suffix != ".php" else WrongKind)(remedy))
         return
     with open_text(file.path, options.encoding) as opened:
-        if problem := _unreadable(file, opened, options):
+        if problem := kinds.why_unreadable(file, opened, options):
             yield Entry(file.name, file.name, problem)
         elif options.format in ("lines", "paragraphs"):
-            for count, (line, text) in enumerate(_passages(file, opened.text, options.format == "lines"), 1):
+            for count, (line, text) in enumerate(_passages(opened, options.format == "lines"), 1):
                 yield Entry(f"{file.name}, line {line}", f"{file.name}:{count}", partial(checked, text), len(text))
         else:
             text = "".join(itertools.islice(iter(partial(opened.text.read, _CHUNK), ""), (MAX_ROW_BYTES >> 20) + 1))
@@ -220,21 +66,14 @@ def text_entries(file: InputFile, options: ReadOptions) -> Iterator[Entry]:
             yield Entry(file.name, file.name, too_large if len(text) > MAX_ROW_BYTES else partial(checked, text))
 
 
-def _lines(file: InputFile, text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_BYTES + 1), ""), 1):
-        if len(line) > MAX_ROW_BYTES:
-            raise UserError(f"{file.path}, line {number}: {TOO_LARGE}.")
-        yield line.removeprefix("\ufeff")  # the byte-order marks that joined files hold
-
-
-def _passages(file: InputFile, text: TextIO, by_line: bool) -> Iterator[tuple[int, str]]:
-    """Each with the number of its first line."""
+def _passages(opened: TextFile, by_line: bool) -> Iterator[tuple[int, str]]:
+    """Yields each line or paragraph, with the number of its first line."""
     passage, size = list[str](), 0
-    for number, line in enumerate(itertools.chain(_lines(file, text), [""]), 1):
+    for number, line in enumerate(itertools.chain(opened.lines(), [""]), 1):
         if filled := bool(line.strip(" \t\n\v\f")):
             passage.append(line)
             if (size := size + len(line)) > MAX_ROW_BYTES:
-                raise UserError(f"{file.path}, line {number + 1 - len(passage)}: {TOO_LARGE}.")
+                raise UserError(f"{opened.path}, line {number + 1 - len(passage)}: {TOO_LARGE}.")
         if passage and (by_line or not filled):
             yield number + filled - len(passage), "".join(passage).rstrip("\n")
             passage, size = [], 0
@@ -379,25 +218,22 @@ class _JsonCursor:
 
 
 def json_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
-    values = _json_values(_JsonCursor(opened, file), options)
-    for row, (place, value, size) in enumerate(values, 1):
+    """The rows of JSON that is not laid out as lines: arrays, objects that span lines, and whole tables."""
+    for row, (place, value, size) in enumerate(_json_values(_JsonCursor(opened, file), options), 1):
         yield Entry(f"{place} (row {row})", f"{file.id_prefix}:{row}", value, size)
 
 
 def _json_values(cursor: _JsonCursor, options: ReadOptions) -> Iterator[tuple[str, Any, int]]:
     is_first = True
     while mark := cursor.peek():
-        place = cursor.place
+        place, whole = cursor.place, bytearray()
         if mark == "[":
             yield from ((place, raw, len(raw)) for place, raw in _array_rows(cursor, options.format))
-        else:
-            whole = bytearray(cursor.value(_PARSED_WHOLE if mark == "{" else None))
-            if not whole:
-                yield from ((place, raw, len(raw)) for place, raw in _long_object(cursor, whole, options))
-            if whole:
-                is_alone = is_first and not cursor.peek()
-                rows = _table(bytes(whole), options, is_alone) or [bytes(whole)]
-                yield from ((place, row, len(whole) // len(rows)) for row in rows)
+        elif not (whole := bytearray(cursor.value(_PARSED_WHOLE if mark == "{" else None))):
+            yield from ((place, raw, len(raw)) for place, raw in _long_object(cursor, whole, options))
+        if whole:
+            rows = _table(bytes(whole), options, is_alone=is_first and not cursor.peek()) or [bytes(whole)]
+            yield from ((place, row, len(whole) // len(rows)) for row in rows)
         is_first = False
 
 
@@ -460,7 +296,7 @@ def _long_object(cursor: _JsonCursor, held: bytearray, options: ReadOptions) -> 
         hold(b"]")
     hold(b"}")
     if wraps and not _table(bytes(held), options):
-        raise UserError(f"{place}: beside its list of rows, the object holds a text or a second list. Keep only one.")
+        raise UserError(f"{cursor.folder}{place}: beside its rows, the object has a text or a second list. Keep one.")
     if wraps:
         held.clear()
 
@@ -470,7 +306,7 @@ def _long_object(cursor: _JsonCursor, held: bytearray, options: ReadOptions) -> 
 
 def _header_line(file: InputFile, lines: list[str], text_field: TextField) -> int:
     """Finds the header under any titles: the first line that names the text, or has several names and no values."""
-    rows = [[cell for part in re.split(f"[{_DELIMITERS}]", line) if (cell := part.strip('" \n'))] for line in lines]
+    rows = [[cell for part in re.split(f"[{DELIMITERS}]", line) if (cell := part.strip('" \n'))] for line in lines]
     named = [names_text(row, text_field) for row in rows]
     headings = [len(row) > 1 and not any(map(_is_value, row)) for row in rows]
     filled = [number for number, row in enumerate(rows) if row]
@@ -493,23 +329,28 @@ def _is_value(cell: str) -> bool:
     return len(cell.split()) > 4 or bool(re.fullmatch(r"[\d\W]*\d[\d\W]*", cell))
 
 
+def _dialect(header: str, is_tsv: bool) -> type[csv.Dialect]:
+    """A header of one column has no separator to find, and a TSV's headings may hold commas."""
+    if set(header).isdisjoint(DELIMITERS) or (is_tsv and "\t" in header):
+        return csv.excel_tab if is_tsv else csv.excel
+    return csv.Sniffer().sniff(header, DELIMITERS)
+
+
 def csv_entries(file: InputFile, opened: TextFile, options: ReadOptions) -> Iterator[Entry]:
-    lines = _lines(file, opened.text)
+    """Each row under the header, as a record of strings."""
+    lines = opened.lines()
     early = list(itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER))
     above = _header_line(file, [line[:10_000] for line in early], options.text_field)
     if above == len(early):
         return
-    is_tsv = options.format == "unquoted_tsv" or file.suffix == ".tsv"
-    dialect: Any = csv.excel_tab if is_tsv else csv.excel
-    if any(delimiter in early[above] for delimiter in _DELIMITERS) and not (is_tsv and "\t" in early[above]):
-        with contextlib.suppress(csv.Error):  # a single heading in quotes
-            dialect = csv.Sniffer().sniff(early[above][:10_000], _DELIMITERS)
+    is_unquoted = options.format == "unquoted_tsv"
+    dialect = _dialect(early[above][:10_000], is_unquoted or file.suffix == ".tsv")
     csv.field_size_limit(MAX_ROW_BYTES)
     rows = csv.reader(
         itertools.chain(early[above:], lines),
         delimiter=dialect.delimiter,
-        skipinitialspace=dialect.skipinitialspace and not early[above].endswith(" \n"),
-        quoting=csv.QUOTE_NONE if options.format == "unquoted_tsv" else csv.QUOTE_MINIMAL,
+        skipinitialspace=dialect.skipinitialspace and not early[above].endswith(" \n"),  # a padded heading
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
         strict=True,
     )
     line, count = above + 1, 0
@@ -545,6 +386,7 @@ def _are_whole_rows(cells: list[str], width: int) -> bool:
 
 
 def _under_header(header: list[str], text_field: TextField) -> Callable[[list[str]], dict[str, Any] | BadRow]:
+    """Returns the function that makes a record of a row's cells."""
     titled, names = [bool(cell.strip()) for cell in header], list[str]()
     for column, name in enumerate((checked(cell).strip() for cell in header), 1):
         names.append(name if name and name not in names else f"{name or 'column'}_{column}")
@@ -574,49 +416,13 @@ def _paragraphs_in(cell: str) -> str | list[str]:
     return cell
 
 
-# Wikipedia
-
-
-def mediawiki_entries(file: InputFile, content: IO[bytes]) -> Iterator[Entry]:
-    """Each page's newest revision. Its markup is removed by whoever asks for the record, since that is slow."""
-    from .wikitext import Wiki
-
-    wiki, markup, count = Wiki(), "", 0
-    try:
-        events = ElementTree.iterparse(content, ("start", "end"))
-        _, root = next(events)
-        if root.tag.rpartition("}")[2] != "mediawiki":
-            yield Entry(file.name, file.name, (Skipped if file.in_folder else WrongKind)(_OTHER_XML))
-            return
-        for event, element in events:
-            tag = element.tag.rpartition("}")[2] if event == "end" else ""
-            if tag == "siteinfo":
-                spaces = {each.get("key"): each.text or "" for each in element.iterfind(".//{*}namespace")}
-                wiki = Wiki(element.findtext("{*}base", ""), spaces.get("6", "File"), spaces.get("14", "Category"))
-            elif tag == "revision":
-                markup = element.findtext("{*}text", "")
-                element.clear()
-            elif tag == "page":
-                count += 1
-                id, title = element.findtext("{*}id", f"{file.id_prefix}:{count}"), element.findtext("{*}title", "")
-                value: Any = partial(wiki.article, id, title, markup)
-                if element.findtext("{*}ns", "0") != "0" or element.find("{*}redirect") is not None:
-                    value, markup = NotArticle(f"'{title}' is a redirect, or outside the main namespace"), ""
-                # Markup counts eightfold, so that a block takes a worker seconds rather than a minute.
-                yield Entry(f"{file.name}, page '{title}'", id, value, 8 * len(markup))
-                markup = ""
-                root.clear()
-    except ElementTree.ParseError as error:
-        if not count and file.in_folder and not wiki.base:
-            yield Entry(file.name, file.name, Skipped(_OTHER_XML))
-            return
-        raise UserError(f"{file.path} is cut short or is not a MediaWiki dump ({error}). Download it again.") from None
+# WikiExtractor
 
 
 def wikiextractor_entries(file: InputFile, opened: TextFile) -> Iterator[Entry]:
     """Each `<doc>` element, without the title that its first line repeats."""
     fields, body, place = None, list[str](), file.name
-    for number, line in enumerate(_lines(file, opened.text), 1):
+    for number, line in enumerate(opened.lines(), 1):
         if fields is None and line.strip():
             fields = dict(re.findall(r'(id|url|title)="(.*?)"(?= \w+="|>$)', line))
             place = f"{file.name}, line {number}"

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ ANSWER_FIELDS = ("output", "response", "answer", "completion", "jawapan")
 _EXTRAS = ("tool_calls", "function_call", "tool_call_id", "name", "reasoning_content", "weight")
 TURN_KEYS = frozenset(("role", "content", "from", "value", *_EXTRAS))
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ENCODED_ROW = re.compile(r'\[?\s*\{\s*"[^"\n]+": ?.*\}\s*\]?', re.DOTALL)
 
 
 def parse_json(raw: bytes | str) -> Any:
@@ -54,6 +56,26 @@ def parse_json(raw: bytes | str) -> Any:
 def without_surrogates(text: str) -> str:
     """Joins the halves of each pair, and turns a half on its own into U+FFFD."""
     return text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
+
+
+class Entry(NamedTuple):
+    """One row, not yet understood."""
+
+    place: str
+    """The file and line, for messages."""
+    default_id: str
+    value: Any
+    """A record, JSON still to be parsed (bytes), a function that makes the record, or the BadRow in its place."""
+    size: int = 0
+
+    def record(self) -> Any:
+        if isinstance(self.value, bytes):
+            if isinstance(row := parse_json(self.value), str) and _ENCODED_ROW.fullmatch(row):
+                raise BadRow("it is JSON inside a JSON string, as from json.dump(json.dumps(row)); encode it only once")
+            return row
+        if isinstance(self.value, BadRow):
+            raise self.value
+        return self.value() if callable(self.value) else self.value
 
 
 class Names(NamedTuple):

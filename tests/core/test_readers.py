@@ -110,6 +110,19 @@ def test_windows_1252_is_read_and_other_code_pages_are_refused_until_named(read,
     assert read(name, form(chinese).encode("gbk"), encoding="gbk")[0][0]["text"] == chinese
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1254", "Sabah erkenden çarşıya gittik, ama dükkânların çoğu henüz açılmamıştı."),
+        ("cp1250", "Ráno jsme šli na trh, ale většina obchodů byla ještě zavřená."),
+    ],
+)
+def test_another_latin_code_page_does_not_pass_for_windows_1252(read, encoding, text):
+    with pytest.raises(UserError, match="`encoding`"):
+        read("a.txt", text.encode(encoding))
+    assert read("a.txt", text.encode(encoding), encoding=encoding)[0][0]["text"] == text
+
+
 @pytest.mark.parametrize("half", ["\\ud83d", "\\ude00"])
 def test_a_lone_surrogate_becomes_the_replacement_character(read, half):
     assert read("a.jsonl", f'{{"text": "a{half} \\ud83d\\ude00"}}')[0][0]["text"] == "a\ufffd 😀"

@@ -12,7 +12,7 @@ import pytest
 
 from mallam.errors import UserError
 from mallam.readers import ReadOptions, blocks, find_files
-from mallam.readers.wikitext import Wiki
+from mallam.readers.wikipedia import Wiki
 
 from .test_misreads import TURNS, texts
 from .test_readers import ROWS, jsonl, read_all
@@ -67,6 +67,12 @@ def test_a_wikipedia_dump_gives_each_article_without_markup(read, name):
     assert [row["reason"] for row in skipped] == ["not_article", "not_article", "empty"]
     with pytest.raises(UserError, match="cut short"):
         read(name, b"".join(streams[:-1]), skip_bad_rows=True)
+
+
+def test_a_dump_that_is_cut_before_its_first_article_is_not_passed_over(tmp_path):
+    (tmp_path / "mswiki.xml").write_text(DUMP[0][:100])
+    with pytest.raises(UserError, match="cut short"):
+        read_all(tmp_path)
 
 
 def test_wikitext_that_only_looks_like_markup_stays():

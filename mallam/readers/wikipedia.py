@@ -1,14 +1,21 @@
-"""Turns a Wikipedia article's markup into its prose, through mwparserfromhell."""
+"""Reads a Wikipedia dump: its articles, and their markup as prose through mwparserfromhell."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 from urllib.parse import quote
+from xml.etree import ElementTree
 
 import mwparserfromhell
 from mwparserfromhell import nodes
 from mwparserfromhell.wikicode import Wikicode
 
-from .files import BadRow
+from ..errors import UserError
+from .files import BadRow, InputFile, NotArticle, Skipped, WrongKind, open_bytes
+from .kinds import OTHER_XML
+from .rows import Entry
 
 _HEADING = "\x01"  # XML cannot hold it, so it marks headings until empty sections are gone
 _NOT_PROSE = {
@@ -37,6 +44,44 @@ _LEFT_OVER = [
     (r"(?m)^[ \t]*-?[ \t,.;:]*$|[ \t]+$", ""),  # a list item that held only a template
     (r"(?m)^(- +)+", "- "),  # a nested item has a mark for each level
 ]
+
+
+def dump_entries(file: InputFile) -> Iterator[Entry]:
+    """Each page's newest revision. Its markup is removed by whoever asks for the record, since that is slow."""
+    is_dump = False
+    try:
+        with open_bytes(file.path) as content:
+            events = ElementTree.iterparse(content, ("start", "end"))
+            _, root = next(events)
+            if is_dump := root.tag.rpartition("}")[2] == "mediawiki":
+                yield from _pages(file, root, (element for event, element in events if event == "end"))
+    except ElementTree.ParseError as error:
+        if is_dump:
+            raise UserError(f"{file.path} is cut short or damaged ({error}). Download it again.") from None
+    if not is_dump:
+        yield Entry(file.name, file.name, (Skipped if file.in_folder else WrongKind)(OTHER_XML))
+
+
+def _pages(file: InputFile, root: ElementTree.Element, elements: Iterator[ElementTree.Element]) -> Iterator[Entry]:
+    wiki, markup, count = Wiki(), "", 0
+    for element in elements:
+        tag = element.tag.rpartition("}")[2]
+        if tag == "siteinfo":
+            spaces = {each.get("key"): each.text or "" for each in element.iterfind(".//{*}namespace")}
+            wiki = Wiki(element.findtext("{*}base", ""), spaces.get("6", "File"), spaces.get("14", "Category"))
+        elif tag == "revision":
+            markup = element.findtext("{*}text", "")
+            element.clear()
+        elif tag == "page":
+            count += 1
+            id, title = element.findtext("{*}id", f"{file.id_prefix}:{count}"), element.findtext("{*}title", "")
+            value: Any = partial(wiki.article, id, title, markup)
+            if element.findtext("{*}ns", "0") != "0" or element.find("{*}redirect") is not None:
+                value, markup = NotArticle(f"'{title}' is a redirect, or outside the main namespace"), ""
+            # Markup counts eightfold, so that a block takes a worker seconds rather than a minute.
+            yield Entry(f"{file.name}, page '{title}'", id, value, 8 * len(markup))
+            markup = ""
+            root.clear()
 
 
 @dataclass(frozen=True)
