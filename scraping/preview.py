@@ -14,13 +14,13 @@ from mallam.ledger import Ledger
 from mallam.readers import InputFile
 
 from .crawl.archive import Request
-from .crawl.client import Fetched, LocalFetcher
+from .crawl.client import Fetched, Fetcher
 from .crawl.politeness import PoliteFetcher
 from .crawl.scope import Scope
 from .crawl.urls import normalise
-from .extract.documents import Row, dropped, rows_of
-from .outcome import Failures, require_documents
-from .sources.crawled import why_not_kept
+from .extract.documents import Row, rows_of
+from .failures import Failures, require_documents
+from .sources.crawled import page_in_scope
 from .sources.local import file_batches
 from .stage import sources_of
 
@@ -66,10 +66,8 @@ def _show_page(url: str, source: Source, settings: CrawlConfig) -> None:
     response, found = fetched.response, fetched.findings
     following = [request.url for request in filter(None, [*found.listed, *found.links, found.next_in_series])]
     try:
-        if skip := why_not_kept(response, scope):
-            _show([dropped(response.page, skip)])
-        elif response.is_document:
-            _show(rows_of([response.page], source))
+        if (page := page_in_scope(response, scope)).skip or response.is_document:
+            _show(rows_of([page], source))
     finally:
         say(f"A crawl would go on to {len(following):,} addresses from here.")
         for link in following[:_LINKS_SHOWN]:
@@ -77,7 +75,7 @@ def _show_page(url: str, source: Source, settings: CrawlConfig) -> None:
 
 
 async def _fetch(request: Request, scope: Scope, settings: CrawlConfig) -> Fetched:
-    transport = LocalFetcher(settings)
+    transport = Fetcher(settings)
     fetcher = PoliteFetcher(settings.model_copy(update={"retries": 0}), transport)
     try:
         while True:

@@ -29,7 +29,7 @@ from .crawl.archive import is_finished, stored_warcs
 if TYPE_CHECKING:
     from mallam.sinks import Result
 
-    from .sources import Batch
+    from .sources.batch import Batch
 
 # These decide what is fetched or how it is cleaned and credited, not which documents the input gives.
 _NOT_OF_THE_TEXT = {"path", "license", "credit", "profile", "languages", "rate", "fetch", "max_pages", "max_depth"}
@@ -61,15 +61,13 @@ def _write_source(
 def _read(batch: "Batch") -> "Result":
     from mallam.sinks import Result
 
-    from .outcome import first_drop
-
     rows = batch.read()
-    example = first_drop(rows.skipped)
+    example = f"{rows.skipped['id'][0]}: {rows.skipped['detail'][0]}" if len(rows.skipped) else None
     return Result.of(rows.received, rows.documents, rows.skipped, bookmark=batch.bookmark, example=example)
 
 
 def _require_documents(runner: Runner, name: str) -> None:
-    from .outcome import require_documents
+    from .failures import require_documents
 
     examples = (details["example"] for details in runner.details(name))
     require_documents(runner.ledger(name), next(filter(None, examples), None))
@@ -184,7 +182,7 @@ def run(config: RunConfig, refresh: bool = False) -> None:
         return
     from mallam.sinks import FolderSink
 
-    from .outcome import Failures
+    from .failures import Failures
 
     sources, failures, folder = config.sources, Failures(len(config.sources)), documents_folder(config)
     to_crawl = [name for name in sources if must_fetch(config, name) or (refresh and may_fetch(config, sources[name]))]
@@ -209,10 +207,10 @@ def _as_ready(
     if not to_crawl:
         yield from at_once
         return
-    from .crawl.client import LocalFetcher, RayFetcher
+    from .crawl.client import Fetcher, RayFetcher
     from .crawl.crawler import Crawler
 
-    fetcher = partial(RayFetcher, workers=config.executor.workers) if config.executor.kind == "ray" else LocalFetcher
+    fetcher = partial(RayFetcher, workers=config.executor.workers) if config.executor.kind == "ray" else Fetcher
     sources = {name: config.sources[name] for name in to_crawl}
     with Crawler(sources, crawls_folder(config), config.crawl, refresh, fetcher) as crawler:
         yield from at_once
@@ -261,7 +259,7 @@ def scrape(
     """
     from mallam.sinks import FileSink
 
-    from .outcome import Failures
+    from .failures import Failures
 
     sources, files = sources_of(inputs, settings)
     sink = FileSink(out, (file for found in files.values() for file in found))

@@ -55,6 +55,14 @@ class Request:
     """Its last-modified date, as the sitemap or feed that lists it gives it."""
     meta: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def origin(self) -> str:
+        """The address that was asked for, before any redirects."""
+        return self.via[0] if self.via else self.url
+
+    def redirected(self, target: str) -> "Request":
+        return replace(self, url=target, via=(*self.via, self.url))
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Request":
         return cls(**{**stored, "via": tuple(stored.get("via", ()))})

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -41,7 +41,7 @@ def user_agent(contact: str | None) -> str:
     return f"{name} (language-model corpus crawler{f'; +{contact}' if contact else ''})"
 
 
-def environment_proxies(settings: CrawlConfig) -> dict[str, str]:
+def _environment_proxies(settings: CrawlConfig) -> dict[str, str]:
     """Return the proxy for each scheme, if `crawl.proxy` asks for one."""
     if not settings.proxy:
         return {}
@@ -77,21 +77,38 @@ async def _note_sending(_session: Any, context: SimpleNamespace, _details: Any) 
     context.trace_request_ctx["sent"] = time.monotonic()
 
 
-class Client:
+@dataclass(frozen=True)
+class Fetched:
+    """A response, the requests that it leads to, and its WARC record."""
+
+    response: Response
+    findings: Findings
+    record: bytes
+    seconds_since_sent: float = 0.0
+
+
+def prepare(response: Response, scope: Scope) -> Fetched:
+    findings, skip = findings_of(response, scope)
+    if skip:
+        response = replace(response, reason=skip.reason, detail=skip.detail)
+    response = replace(response, is_document=findings.is_document)
+    return Fetched(response, findings, to_record(response))
+
+
+class Fetcher:
     """Makes single requests. It keeps no cookies and follows no redirects: each hop must be allowed anew."""
 
-    def __init__(self, settings: CrawlConfig, proxies: Mapping[str, str]) -> None:
-        self._settings, self._proxies = settings, proxies
+    def __init__(self, settings: CrawlConfig, proxies: Mapping[str, str] | None = None) -> None:
+        self._settings = settings
+        self._proxies = _environment_proxies(settings) if proxies is None else proxies
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     async def close(self) -> None:
         for session in self._sessions.values():
             await session.close()
 
-    async def get(
-        self, request: Request, configured: bool, headers: Mapping[str, str], keys: UrlKeys
-    ) -> tuple[Response, float]:
-        """Return the response, and when the request went out. Only a `configured` host may be private."""
+    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched:
+        keys, configured = scope.source.url_keys, scope.is_configured(request.url)
         times = {"sent": time.monotonic()}
         try:
             url = self._url(request, keys)
@@ -107,7 +124,11 @@ class Client:
             response = Response(request, reason="timeout", detail=detail)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
             response = _failure(request, error).hiding(keys)
-        return response, times["sent"]
+        if request.role == "robots":
+            fetched = Fetched(response, Findings(), b"")
+        else:
+            fetched = await asyncio.to_thread(prepare, response, scope)
+        return replace(fetched, seconds_since_sent=time.monotonic() - times["sent"])
 
     async def _proxy_for(self, url: URL, configured: bool) -> str | None:
         """Return the proxy to use, if any. It dials the site, so the guard checks the site's addresses here."""
@@ -184,66 +205,25 @@ def _failure(request: Request, error: Exception) -> Response:
     return Response(request, reason=reason, detail=detail or type(error).__name__)
 
 
-@dataclass(frozen=True)
-class Fetched:
-    """A response, the requests that it leads to, and its WARC record."""
-
-    response: Response
-    findings: Findings
-    record: bytes
-    seconds_since_sent: float = 0.0
-
-
-def prepare(response: Response, scope: Scope) -> Fetched:
-    findings, skip = findings_of(response, scope)
-    if skip:
-        response = replace(response, reason=skip.reason, detail=skip.detail)
-    response = replace(response, is_document=findings.is_document)
-    return Fetched(response, findings, to_record(response))
-
-
-class Fetcher(Protocol):
-    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched: ...
-
-    async def close(self) -> None: ...
-
-
-class LocalFetcher:
-    def __init__(self, settings: CrawlConfig, proxies: Mapping[str, str] | None = None) -> None:
-        self._client = Client(settings, environment_proxies(settings) if proxies is None else proxies)
-
-    async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched:
-        configured = scope.is_configured(request.url)
-        response, sent = await self._client.get(request, configured, headers, scope.source.url_keys)
-        if request.role == "robots":
-            fetched = Fetched(response, Findings(), b"")
-        else:
-            fetched = await asyncio.to_thread(prepare, response, scope)
-        return replace(fetched, seconds_since_sent=time.monotonic() - sent)
-
-    async def close(self) -> None:
-        await self._client.close()
-
-
 def worker_of(host: str, workers: int) -> int:
     return zlib.crc32(host.encode()) % workers
 
 
-class RayFetcher:
+class RayFetcher(Fetcher):
     """Divides the hosts among Ray actors."""
 
     def __init__(self, settings: CrawlConfig, workers: int | None) -> None:
         import ray
 
-        proxies, count = environment_proxies(settings), workers or max(1, sum(node["Alive"] for node in ray.nodes()))
+        super().__init__(settings)
+        count = workers or max(1, sum(node["Alive"] for node in ray.nodes()))
         # They mostly wait, so they reserve no core: extraction must be able to run beside them.
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD")
-        self._actors = [actor(LocalFetcher).remote(settings, proxies) for _ in range(count)]
-        self._here = LocalFetcher(settings, proxies)
+        self._actors = [actor(Fetcher).remote(settings, self._proxies) for _ in range(count)]
 
     async def fetch(self, request: Request, scope: Scope, headers: Mapping[str, str]) -> Fetched:
         if scope.source.url_keys:  # the keys are in this process's environment
-            return await self._here.fetch(request, scope, headers)
+            return await super().fetch(request, scope, headers)
         actor = self._actors[worker_of(host_of(request.url), len(self._actors))]
         fetched: Fetched = await actor.fetch.remote(request, scope, headers)
         return fetched
@@ -251,6 +231,6 @@ class RayFetcher:
     async def close(self) -> None:
         import ray
 
-        await self._here.close()
+        await super().close()
         for actor in self._actors:
             ray.kill(actor)

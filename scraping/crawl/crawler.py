@@ -16,7 +16,7 @@ from mallam.errors import RunError
 from mallam.lease import Lease
 
 from .archive import ArchiveWriter, link_rules, read_records, record_state, stored_warcs, to_record
-from .client import Fetched, Fetcher, LocalFetcher
+from .client import Fetched, Fetcher
 from .discovery import Findings, cuts_series_short, findings_of
 from .frontier import Frontier, QueuedRequest, counts_as_page
 from .politeness import PoliteFetcher
@@ -115,9 +115,9 @@ class Crawl:
     def _take(self, host: str) -> QueuedRequest | None:
         """Return the host's next request. It holds a place under `max_pages` until it turns out to need none."""
         waiting = None if host in self._gone else self._frontier.next_for(host, only_known=not self._has_room())
-        if waiting is None:
-            self._held_back |= set() if self._has_room() else {host}
-        elif not waiting.counted:
+        if waiting is None and not self._has_room():
+            self._held_back.add(host)
+        elif waiting and not waiting.counted:
             self._pages += 1
         return waiting
 
@@ -198,7 +198,7 @@ class Crawler:
         folder: Path,
         settings: CrawlConfig,
         refresh: bool = False,
-        make_fetcher: Callable[[CrawlConfig], Fetcher] = LocalFetcher,
+        make_fetcher: Callable[[CrawlConfig], Fetcher] = Fetcher,
     ) -> None:
         self._sources, self._folder, self._settings, self._refresh = sources, folder, settings, refresh
         self._make_fetcher = make_fetcher

@@ -9,7 +9,7 @@ from lxml.html import HtmlElement
 
 from mallam.config.sources import CrossrefSearch
 
-from ..extract.documents import load_json, values_at
+from ..extract.json_api import load_json, values_at
 from ..pages import Skip
 from .archive import Request, Response
 from .urls import normalise

@@ -3,34 +3,25 @@
 A live crawl and the replay of its WARC files use the same function.
 """
 
-import io
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import xxhash
-from lxml import etree
 from lxml.html import HtmlElement
 
-from ..extract.documents import items_of, load_json, values_at
 from ..extract.forums import thread_place
+from ..extract.json_api import load_json, values_at
 from ..extract.markup import parse
-from ..pages import Page, Skip, decode
+from ..pages import Skip
 from . import crossref
 from .archive import Request, Response
+from .listings import read_listing
 from .scope import Scope, numbered_url
 from .urls import looks_like_calendar, normalise, without_tokens
 
 _MISSES_THAT_END_A_SERIES = 3
 _TINY_PAGE = 200  # characters
-MAX_LISTING_BYTES = 52_428_800  # the sitemap protocol's own limit
-_ROOT = re.compile(r"<(?:[\w.-]+:)?(urlset|sitemapindex|rss|feed|RDF|html)[\s>/]")
-# What may stand before a root element: a byte-order mark, declarations and comments.
-_BEFORE_ROOT = re.compile(r"(?:[\s\xef\xbb\xbf\xfe\xff]|<\?.*?\?>|<!--.*?-->|<!DOCTYPE(?:[^>\[]|\[.*?\])*+>)*+", re.S)
-_PROLOGUE = re.compile(r"\A\s*(?:<\?xml[^>]*>)?")
-_BARE_AMPERSAND = re.compile(r"(<!\[CDATA\[.*?\]\]>)|&(?!#?\w+;)", re.S)
-_ADDRESS_LINE = re.compile(r"^[ \t]*(sitemap *:[ \t]*)?(https?://\S+)[ \t]*$", re.I | re.M)
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,7 @@ def _examine(response: Response, scope: Scope) -> Findings:
     """Raise Skip for a listing, a reply or a landing page that cannot be used."""
     request, source = response.request, scope.source
     if response.reason is None and (target := response.redirect):
-        moved = replace(request, url=target, via=(*request.via, request.url))
+        moved = request.redirected(target)
         if scope.numbering(target) == scope.numbering(request.url) is not None:
             return Findings([moved], is_document=False)  # the same page, spelt otherwise, is no miss
         # A numbered page may redirect to one that is known already, as WordPress's first does.
@@ -94,7 +85,7 @@ def _digest(text: str) -> str:
 
 
 def _next_in_series(request: Request, scope: Scope, misses: int = 0) -> Request | None:
-    numbering = scope.numbering(request.via[0] if request.via else request.url)
+    numbering = scope.numbering(request.origin)
     if numbering is None or numbering[0].last is not None or misses >= _MISSES_THAT_END_A_SERIES:
         return None
     pages, number = numbering
@@ -117,7 +108,7 @@ def _of_crossref(response: Response, scope: Scope) -> Findings:
         return Findings(found, is_document=False)
     if response.page.kind == "pdf":
         return Findings()
-    tree = parse(decode(response.body, response.page.content_type)) if response.page.kind == "html" else None
+    tree = parse(response.page.text) if response.page.kind == "html" else None
     url = crossref.pdf_of_landing_page(tree, request.url) if tree is not None and request.depth == 1 else None
     if url is None or url in (*request.via, request.url):
         raise Skip("no_pdf", "the page neither is a PDF nor names one")
@@ -128,7 +119,7 @@ def _of_api(response: Response, scope: Scope) -> Findings:
     request, api = response.request, scope.source.api
     assert api is not None
     reply = load_json(response.page)
-    items = items_of(reply, api)
+    items = values_at(reply, api.items)
     if not items:
         return Findings(is_document=False)
     own_pages = [link for item in items for link in values_at(item, api.url)] if api.url and not api.text else []
@@ -142,12 +133,12 @@ def _of_api(response: Response, scope: Scope) -> Findings:
 def _of_html(response: Response, scope: Scope) -> Findings:
     request = response.request
     try:
-        tree = parse(decode(response.body, response.page.content_type))
+        tree = parse(response.page.text)
     except Skip:  # it is stored all the same, and counted when its text is taken
         return Findings(next_in_series=_next_in_series(request, scope, request.misses + 1))
     links = [found for found in _links(tree, request) if scope.follows(found)]
     text = " ".join(" ".join(tree.xpath("//body//text()[not(parent::script or parent::style)]")).split())
-    if numbering := scope.numbering(request.via[0] if request.via else request.url):
+    if numbering := scope.numbering(request.origin):
         # Past its end, a series often answers "Page 41: nothing found" for ever.
         near = {str(numbering[1] + steps * numbering[0].step) for steps in range(-5, 6)}
         unnumbered = re.sub(r"\d+ ?", lambda number: "" if number[0].strip() in near else number[0], text)
@@ -169,66 +160,3 @@ def _links(tree: HtmlElement, request: Request) -> Iterator[Request]:
             # The further pages of a thread are no deeper than its first.
             same_thread = request.depth > 0 and thread_place(url)[0] == thread
             yield Request(url, depth=request.depth + (not same_thread))
-
-
-@dataclass(frozen=True)
-class Entry:
-    link: str
-    is_listing: bool = False
-    stamp: str | None = None
-
-
-def read_listing(page: Page, expected: bool) -> list[Entry] | None:
-    """Return a sitemap's or feed's entries, or None if it is neither. Plain lines count only where `expected`."""
-    body = _gunzipped(page.body)
-    if body.startswith(b"%PDF-"):
-        return None
-    start = body[:4096].replace(b"\0", b"").decode("latin-1")
-    first = _ROOT.match(start, prologue.end() if (prologue := _BEFORE_ROOT.match(start)) else 0)
-    # Pages quote and embed these elements, so only what should be a listing may have junk before its root.
-    root = first or (_ROOT.search(start) if expected or page.kind == "xml" else None)
-    if root and root[1] != "html":
-        is_sitemap = root[1] in ("urlset", "sitemapindex")
-        entries = list(_sitemap(decode(body, page.content_type))) if is_sitemap else _feed(body, page)
-        return entries if entries or (first and root[1] != "RDF") else None
-    if _ROOT.search(start) or not (expected or re.search(r"sitemap[^/]*$", page.id)):
-        return None
-    lines = _ADDRESS_LINE.findall(decode(body, page.content_type).replace("\r", "\n"))
-    return [Entry(link, is_listing=bool(prefix)) for prefix, link in lines] or None
-
-
-def _gunzipped(body: bytes) -> bytes:
-    if not body.startswith(b"\x1f\x8b"):
-        return body
-    inflater = zlib.decompressobj(wbits=31)
-    try:
-        content = inflater.decompress(body, MAX_LISTING_BYTES)
-    except zlib.error as error:
-        raise Skip("bad_listing", f"its gzip data is damaged ({error})") from None
-    if not inflater.eof:
-        raise Skip("bad_listing", f"it is cut short, or unpacks to more than {MAX_LISTING_BYTES:,} bytes")
-    return content
-
-
-def _sitemap(text: str) -> Iterator[Entry]:
-    xml = _BARE_AMPERSAND.sub(lambda match: match[1] or "&amp;", _PROLOGUE.sub("", text)).encode()
-    options = {"recover": True, "resolve_entities": False, "no_network": True}
-    for _, element in etree.iterparse(io.BytesIO(xml), tag=("{*}url", "{*}sitemap"), **options):
-        if link := (element.findtext("{*}loc") or element.text or "").strip():
-            stamp = (element.findtext("{*}lastmod") or "").strip()
-            yield Entry(link, element.tag.endswith("sitemap"), stamp or None)
-        element.clear()
-
-
-def _feed(body: bytes, page: Page) -> list[Entry]:
-    import feedparser
-
-    # As a stream: given bare bytes, feedparser would first try them as the name of a file.
-    headers = {"content-location": page.url or "", "content-type": page.content_type or "application/xml"}
-    feed = feedparser.parse(io.BytesIO(body), response_headers=headers, sanitize_html=False)
-    entries = [dict(entry) for entry in feed.entries]
-    older = [link["href"] for link in feed.feed.get("links", ()) if link.get("rel") == "next" and "href" in link]
-    return [
-        *(Entry(e["link"], stamp=e.get("updated") or e.get("published")) for e in entries if e.get("link")),
-        *(Entry(link, is_listing=True) for link in older if entries),
-    ]

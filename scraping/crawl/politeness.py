@@ -100,7 +100,7 @@ class PoliteFetcher:
             response = (await self._with_retries(host, request, scope, {})).response
             if response.reason or not response.redirect or host.is_closed:
                 break
-            request = replace(request, url=response.redirect, via=(*request.via, request.url))
+            request = request.redirected(response.redirect)
         response = replace(response, request=Request(url, "robots"), is_document=False)
         if url.endswith(ROBOTS_PATH):
             host.robots[url] = Robots(response.body)

@@ -72,7 +72,7 @@ class Scope:
 
     def wants(self, request: Request) -> bool:
         """Tell whether `include` and `exclude` let it through. A URL that the user named always passes."""
-        origin = request.via[0] if request.via else request.url
+        origin = request.origin
         if origin in self._starts or request.role == "search" or self.numbering(origin):
             return True
         included = not self.source.include or request.role == "listing" or _any_match(self.source.include, origin)

@@ -25,8 +25,9 @@ _NOT_TEXT = re.compile(
 _ACTIONS = re.compile(
     r"/(?:wp-login|xmlrpc|ucp|posting|memberlist|newreply|newthread|printthread|showpost|sendmessage)\.php"
     r"|/(?:login|logout|register|wp-admin)(?:\.php|/|\?|$)"
-    r"|[?&](?:do|act|action|mod|view|goto)=(?:log(?:in|out|ging)|reg(?:ister)?|post|reply|report\w*|print\w*"
+    r"|[?&](?:do|act|action|mod|view|goto)=(?:log(?:in|out|ging)|reg(?:ister)?|reply|reportcomment|print\w*"
     r"|findcomment|findpost|get\w+comment|redirect|newpost|lastpost|next\w*|previous)(?:&|$)"
+    r"|[?&](?:do|act|action|mod)=(?:post|report)(?:&|$)"  # with view=, these name a page to read
     r"|viewtopic\.php\?(?!(?:.*&)?t=)(?:.*&)?p=|[?&](?:authorid|ordertype)="
     r"|[/?]threads/[^/]+/(?:post-\d+|latest|unread|reply)|/goto/post|/posts/\d+/(?:react|report|bookmark|share)"
     r"|/t/[^/]*[^/\d][^/]*/\d+/(?:\d+|print|last)$",

@@ -1,7 +1,6 @@
 """Turns pages into the rows of documents and of drops: HTML, PDF, plain text, and the replies of JSON APIs."""
 
 import contextlib
-import html
 import json
 import re
 from collections import defaultdict
@@ -13,11 +12,12 @@ from urllib.parse import urljoin
 from lxml.html import HtmlElement
 
 from mallam.config.sources import JsonApi, Source
+from mallam.readers.rows import without_surrogates
 
-from ..pages import Page, Skip, decode, is_garbled, opted_out
+from ..pages import Page, Skip, opted_out
 from ..robots import page_opt_out
 from . import articles, forums, markup
-from .markup import fragment_text
+from .json_api import item_text, load_json, values_at
 from .pdf import pdf_text
 
 Row = dict[str, Any]
@@ -28,7 +28,8 @@ _MAY_OPT_OUT = re.compile(rb"noai|train|tdm-", re.I)
 _XMP_RESERVATION = re.compile(rb"tdm:reservation(?:=[\"']|>\s*)1")
 _TEMPLATE_SAMPLE = 20
 _THREAD_CHARACTERS = 1_000_000  # a longer thread is cut between pages
-_TAG = re.compile(r"</[a-z]\w*>|<(?:br|p|img)\b[^>]*>", re.I)
+# What a wrong charset leaves: undecodable bytes, control codes, a run of accents, or a symbol inside a word.
+_GARBLE = re.compile(r"[\ufffd\x00-\x08\x80-\x9f]|([¡-ÿ])(?!\1\1)[¡-ÿ]{4,}|[¡-¬¯±³¶¸¹¼-¿](?<=[a-z].)(?=[a-z])")
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ class Content:
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def dropped(page: Page, skip: Skip) -> Row:
+def _dropped(page: Page, skip: Skip) -> Row:
     """Return the row for a dropped page, which is one with a `reason`."""
-    return _row(page, "", {}) | {"reason": skip.reason, "detail": _sound(skip.detail)}
+    return _row(page, "", {}) | {"reason": skip.reason, "detail": without_surrogates(skip.detail)}
 
 
 def learn_templates(pages: Iterable[Page], source: Source) -> Templates:
@@ -51,7 +52,7 @@ def learn_templates(pages: Iterable[Page], source: Source) -> Templates:
         return {}
     sites = defaultdict(list)
     for page in pages:
-        if page.kind == "html":
+        if page.kind == "html" and not page.skip:
             sites[page.site].append(page)
     return {
         site: articles.site_template(_trees(own[:: max(1, len(own) // _TEMPLATE_SAMPLE)]))
@@ -63,7 +64,7 @@ def learn_templates(pages: Iterable[Page], source: Source) -> Templates:
 def _trees(pages: list[Page]) -> Iterator[HtmlElement]:
     for page in pages:
         with contextlib.suppress(Skip):  # it is counted when its text is taken
-            yield markup.parse(decode(page.body, page.content_type))
+            yield markup.parse(page.text)
 
 
 def rows_of(pages: Iterable[Page], source: Source, templates: Templates | None = None) -> Iterator[Row]:
@@ -72,6 +73,8 @@ def rows_of(pages: Iterable[Page], source: Source, templates: Templates | None =
     length = 0
     for page in pages:
         try:
+            if page.skip:
+                raise page.skip
             if not source.permission and (signal := page.opt_out or _declared_opt_out(page)):
                 raise opted_out(signal)
             if source.api and source.api.text and page.kind != "pdf":
@@ -84,9 +87,9 @@ def rows_of(pages: Iterable[Page], source: Source, templates: Templates | None =
                 thread.append((page, content))
                 length += sum(len(passage.text) for post in content.posts for passage in post)
         except Skip as skip:
-            yield dropped(page, skip)
+            yield _dropped(page, skip)
         except Exception as error:
-            yield dropped(page, Skip("unreadable", f"{type(error).__name__}: {error}"))
+            yield _dropped(page, Skip("unreadable", f"{type(error).__name__}: {error}"))
         if length > _THREAD_CHARACTERS:
             yield _thread_row(thread)
             thread, length = [], 0
@@ -106,17 +109,17 @@ def _declared_opt_out(page: Page) -> str | None:
 
 def read_page(page: Page, source: Source, template: Collection[str] = ()) -> Content:
     if page.kind == "html":
-        content = _read_html(decode(page.body, page.content_type), source, template)
+        content = _read_html(page.text, source, template)
     elif page.kind == "pdf":
         content = Content(pdf_text(page.body))
     elif page.kind == "text":
-        content = Content(decode(page.body, page.content_type).replace("\r\n", "\n").strip())
+        content = Content(page.text.replace("\r\n", "\n").strip())
     else:
         hint = "; describe it under `api`" if page.kind == "json" else ""
         raise Skip("not_text", f"its type is {page.media_type or 'unknown'}{hint}")
     if not (content.text or any(content.posts)):
         raise Skip("no_text", "no text was found")
-    if is_garbled(content.text or "\n".join(passage.text for post in content.posts for passage in post)):
+    if _is_garbled(content.text or "\n".join(passage.text for post in content.posts for passage in post)):
         raise Skip("garbled", "its text is not in the charset that it declares, or was damaged before")
     return content
 
@@ -156,61 +159,34 @@ def _thread_row(thread: list[tuple[Page, Content]]) -> Row:
 
 
 def _api_rows(page: Page, api: JsonApi) -> Iterator[Row]:
-    for index, item in enumerate(items_of(load_json(page), api)):
+    for index, item in enumerate(values_at(load_json(page), api.items)):
         ids, urls = values_at(item, api.id), values_at(item, api.url) if api.url else []
         url = urljoin(page.url or "", str(urls[0])) if urls else page.url
         own = Page(str(ids[0]) if ids else f"{page.id}#{index}", b"", url=url)
         text = item_text(item, api)
         if not text:
-            yield dropped(own, Skip("no_text", f"no text at {', '.join(api.text)}"))
-        elif is_garbled(text):
-            yield dropped(own, Skip("garbled", "its text was damaged by a wrong charset"))
+            yield _dropped(own, Skip("no_text", f"no text at {', '.join(api.text)}"))
+        elif _is_garbled(text):
+            yield _dropped(own, Skip("garbled", "its text was damaged by a wrong charset"))
         else:
             yield _row(own, text, {})
 
 
 def _row(page: Page, text: str, meta: dict[str, Any]) -> Row:
     facts = {name: value for name, value in (meta | page.meta).items() if value}
-    stored = _sound(json.dumps(facts, ensure_ascii=False)) if facts else None
-    return {"id": _sound(page.id), "text": _sound(text), "url": page.url and _sound(page.url), "meta": stored}
+    stored = json.dumps(facts, ensure_ascii=False) if facts else None
+    row = {"id": page.id, "text": text, "url": page.url, "meta": stored}
+    return {name: value and without_surrogates(value) for name, value in row.items()}  # which Arrow cannot hold
 
 
-def _sound(text: str) -> str:
-    """Replace lone surrogates, which JSON and PDFs can hold and Arrow cannot."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _is_garbled(text: str) -> bool:
+    """Tell whether a wrong charset has spoilt over a hundredth of the text, beyond what the clean stage can repair."""
 
+    def is_spoilt(reading: str) -> bool:
+        return sum(len(found[0]) for found in _GARBLE.finditer(reading)) > max(2, len(text) / 100)
 
-def load_json(page: Page) -> Any:
-    try:
-        return json.loads(decode(page.body, page.content_type), strict=False)
-    except (ValueError, RecursionError) as error:
-        raise Skip("bad_reply", f"it is not JSON ({error})") from None
+    if text.isascii() or not is_spoilt(text):
+        return False
+    import ftfy
 
-
-def values_at(value: Any, path: str) -> list[Any]:
-    """Return all the values at a dotted path. It runs through every element of a list, unless it gives an index."""
-    found = [value]
-    for key in filter(None, path.removeprefix("$").replace("[*]", "").replace("[]", "").split(".")):
-        found = [child for parent in found for child in _children(parent, key)]
-    spread = [each for one in found for each in (one if isinstance(one, list) else [one])]
-    return [each for each in spread if each is not None]
-
-
-def _children(parent: Any, key: str) -> list[Any]:
-    if isinstance(parent, dict):
-        return [parent[key]] if key in parent else []
-    if not isinstance(parent, list):
-        return []
-    if key.isdecimal():
-        return parent[int(key) : int(key) + 1]
-    return [child for element in parent for child in _children(element, key)]
-
-
-def items_of(reply: Any, api: JsonApi) -> list[Any]:
-    return values_at(reply, api.items)
-
-
-def item_text(item: Any, api: JsonApi) -> str:
-    values = [value for path in api.text for value in values_at(item, path) if isinstance(value, str)]
-    texts = [fragment_text(value) if _TAG.search(value) else html.unescape(value).strip() for value in values]
-    return "\n\n".join(filter(None, texts))
+    return is_spoilt(ftfy.fix_encoding(text))

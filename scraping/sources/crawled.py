@@ -4,7 +4,8 @@ import itertools
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mallam.batching import in_groups
@@ -13,52 +14,40 @@ from mallam.readers import Rows
 
 from ..crawl.archive import Response, read_record, read_records
 from ..crawl.scope import Scope
-from ..extract.documents import Row, dropped, learn_templates, rows_of
+from ..extract.documents import learn_templates, rows_of
 from ..extract.forums import thread_place
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts
-from . import Batch
+from .batch import Batch, as_tables
 
 _BATCH_BYTES = 64 << 20
 _BATCH_THREADS = 2000
 _TEMPLATE_SAMPLE = 400
 
-Place = tuple[str, int]
-"""A WARC file's name, and where a record starts in it."""
+Place = tuple[Path, int]
+"""A WARC file, and where a record starts in it."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Stored(Batch):
-    folder: Path
-    threads: list[list[Place]]
-    sites: SiteOptOuts
-
-    def read(self) -> Rows:
-        scope, drops = Scope(self.source), list[Row]()
-
-        def pages(thread: list[Place]) -> Iterator[Page]:
-            for warc, start in thread:
-                response = read_record(self.folder / warc, start).hiding(self.source.url_keys)
-                if skip := why_not_kept(response, scope):
-                    drops.append(dropped(response.page, skip))
-                else:
-                    page = response.page
-                    yield replace(page, opt_out=page.opt_out or self.sites.opt_out(page.id))
-
-        sample = (thread[0] for thread in self.threads[:: max(1, len(self.threads) // _TEMPLATE_SAMPLE)])
-        responses = (read_record(self.folder / warc, start) for warc, start in sample)
-        templates = learn_templates((response.page for response in responses if response.ok), self.source)
-        rows = [row for thread in self.threads for row in rows_of(pages(thread), self.source, templates)]
-        return self.tables(rows + drops)
+def page_in_scope(response: Response, scope: Scope) -> Page:
+    """Return its page, marked if it gives no document by the current settings, which may have narrowed since."""
+    skip = scope.refusal(response.request)
+    if not skip and response.reason:
+        skip = Skip(response.reason, response.detail)
+    if not skip and not scope.keeps(response.request.url):
+        skip = Skip("not_kept", "its address matches no `keep` pattern")
+    return replace(response.page, skip=skip)
 
 
-def why_not_kept(response: Response, scope: Scope) -> Skip | None:
-    """Return why the response gives no document by the current settings, which may have narrowed since."""
-    if refusal := scope.refusal(response.request):
-        return refusal
-    if response.reason:
-        return Skip(response.reason, response.detail)
-    return None if scope.keeps(response.request.url) else Skip("not_kept", "its address matches no `keep` pattern")
+def _read_threads(name: str, source: Source, sites: SiteOptOuts, threads: list[list[Place]]) -> Rows:
+    scope = Scope(source)
+
+    def read(place: Place) -> Page:
+        page = page_in_scope(read_record(*place).hiding(source.url_keys), scope)
+        return replace(page, opt_out=page.opt_out or sites.opt_out(page.id))
+
+    sample = threads[:: max(1, len(threads) // _TEMPLATE_SAMPLE)]
+    templates = learn_templates((read(thread[0]) for thread in sample), source)
+    return as_tables(name, (row for thread in threads for row in rows_of(map(read, thread), source, templates)))
 
 
 def crawled_batches(name: str, source: Source, folder: Path, warcs: Mapping[str, int]) -> Iterator[Batch]:
@@ -76,9 +65,9 @@ def crawled_batches(name: str, source: Source, folder: Path, warcs: Mapping[str,
         )
         rows = index.execute("SELECT thread, warc, start, size FROM pages WHERE wanted ORDER BY thread, number, url")
         groups = (list(group) for _, group in itertools.groupby(rows, key=lambda row: row[0]))
-        sized = (([(row[1], row[2]) for row in group], sum(row[3] for row in group)) for group in groups)
+        sized = (([(folder / row[1], row[2]) for row in group], sum(row[3] for row in group)) for group in groups)
         for threads, size in in_groups(sized, _BATCH_BYTES, _BATCH_THREADS):
-            yield _Stored(name=name, source=source, size=size, folder=folder, threads=threads, sites=sites)
+            yield Batch(partial(_read_threads, name, source, sites, threads), size)
 
 
 def _index_rows(

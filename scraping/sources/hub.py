@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from mallam.buckets import Unavailable
 from mallam.config.sources import Source
-from mallam.documents import DROPPED_SCHEMA, from_rows
 from mallam.errors import RunError, UserError, nearest_hint
 from mallam.readers import BadRow, Entry, InputFile, Rows
 from mallam.readers.block import EntryBlock, check_fields
@@ -22,7 +21,7 @@ from mallam.readers.rows import to_document
 from mallam.retry import retry
 
 from ..extract.documents import Row
-from . import Batch
+from .batch import Batch, as_tables
 
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 50_000
@@ -33,16 +32,9 @@ _BUILDERS = {suffix: name.removesuffix("l") for suffix, name in ROW_FORMATS.item
 _RETRY_SECONDS = 600  # the Hub counts requests in windows of five minutes
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Streamed(Batch):
-    entries: list[Entry]
-    left_out: list[Row]
-
-    def read(self) -> Rows:
-        block = EntryBlock(self.name, self.source, self.size, tuple(self.entries))
-        rows = block.read()
-        left_out = from_rows((row | {"source": self.name, "text": ""} for row in self.left_out), DROPPED_SCHEMA)
-        return Rows(rows.documents, pa.concat_tables([rows.skipped, left_out]))
+def _read(block: EntryBlock, left_out: list[Row]) -> Rows:
+    rows, drops = block.read(), as_tables(block.source, (row | {"text": ""} for row in left_out)).skipped
+    return Rows(rows.documents, pa.concat_tables([rows.skipped, drops]))
 
 
 class _Caps:
@@ -75,9 +67,9 @@ def _plain(value: Any) -> str:
 
 def dataset_batches(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterator[Batch]:
     """Yields the batches after a bookmark. When the Hub is busy or down, it goes on from the last one it yielded."""
-    stream: Iterator[_Streamed] | None = None
+    stream: Iterator[Batch] | None = None
 
-    def next_batch() -> _Streamed | None:
+    def next_batch() -> Batch | None:
         nonlocal stream
         current, stream = stream or _streamed(name, source, bookmark), None  # an error ends a generator
         batch, stream = next(current, None), current
@@ -85,14 +77,12 @@ def dataset_batches(name: str, source: Source, bookmark: Mapping[str, Any]) -> I
 
     with _explained(source):
         while batch := retry(next_batch, on=_is_transient, timeout_s=_RETRY_SECONDS, first_pause_s=1, max_pause_s=60):
-            if not bookmark:
-                check_fields(source, batch.entries)
             bookmark = batch.bookmark
             yield batch
 
 
-def _streamed(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterator[_Streamed]:
-    caps = _Caps(source, bookmark)
+def _streamed(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterator[Batch]:
+    caps, is_first = _Caps(source, bookmark), not bookmark
     for index, folder in enumerate(source.folders or ("",)):
         if index < bookmark.get("folder", 0):
             continue
@@ -107,7 +97,10 @@ def _streamed(name: str, source: Source, bookmark: Mapping[str, Any]) -> Iterato
             ended = row is None
             place = {"folder": index + 1} if ended else {"folder": index, "row": row, "state": stream.state_dict()}
             mark = {**place, "taken": dict(caps.taken), "full": sorted(caps.full)}
-            yield _Streamed(name=name, source=source, size=size, bookmark=mark, entries=entries, left_out=left_out)
+            if is_first:
+                check_fields(source, entries)
+            is_first = False
+            yield Batch(partial(_read, EntryBlock(name, source, size, tuple(entries)), left_out), size, mark)
 
 
 def _take(

@@ -2,17 +2,16 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 
 from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
-from mallam.readers import Block, InputFile, Rows, blocks, open_bytes
+from mallam.readers import InputFile, Rows, blocks, open_bytes
 from mallam.readers.files import CODE_SUFFIXES, PAGE_SUFFIXES
 
-from ..extract.documents import Row, Templates, dropped, learn_templates, rows_of
 from ..pages import PAGE_TYPES, Page, Skip
-from . import Batch
+from .batch import Batch, extracted
 from .warc import warc_batches
 
 MAX_FILE_BYTES = 200_000_000
@@ -30,10 +29,9 @@ def file_batches(name: str, source: Source, files: list[InputFile]) -> Iterator[
             yield from warc_batches(name, source, run)
         elif kind == "page":
             for group, size in in_groups(((file, file.size) for file in run), _BATCH_BYTES, _BATCH_PAGES):
-                yield _PageFiles(name=name, source=source, size=size, files=group)
+                yield Batch(partial(_read_pages, name, source, group), size)
         else:
-            for block in blocks(run, name, source, in_memory=True):
-                yield _RowBatch(name=name, source=source, size=block.size, block=block)
+            yield from (Batch(block.read, block.size) for block in blocks(run, name, source, in_memory=True))
 
 
 def _kind(file: InputFile, source: Source, has_pages: bool) -> str:
@@ -45,39 +43,20 @@ def _kind(file: InputFile, source: Source, has_pages: bool) -> str:
     return "page" if file.suffix in PAGE_TYPES or (has_pages and file.suffix in CODE_SUFFIXES) else "rows"
 
 
-@dataclass(frozen=True, kw_only=True)
-class _RowBatch(Batch):
-    block: Block
-
-    def read(self) -> Rows:
-        return self.block.read()
+def _read_pages(name: str, source: Source, files: list[InputFile]) -> Rows:
+    return extracted(name, source, [_page(file, source.encoding) for file in files])
 
 
-@dataclass(frozen=True, kw_only=True)
-class _PageFiles(Batch):
-    files: list[InputFile]
-
-    def read(self) -> Rows:
-        pages = [self._page(file) for file in self.files]
-        templates = learn_templates(pages, self.source)
-        return self.tables(row for page in pages for row in self._rows(page, templates))
-
-    def _page(self, file: InputFile) -> Page:
-        if file.suffix not in _SAVED_TYPES:
-            return Page(file.name, b"")
-        with open_bytes(file.path) as content:
-            body = b"".join(itertools.islice(iter(lambda: content.read(1 << 20), b""), 1 + (MAX_FILE_BYTES >> 20)))
-        if (encoding := self.source.encoding) and file.suffix != ".pdf" and len(body) <= MAX_FILE_BYTES:
-            try:
-                body = body.decode(encoding).encode()
-            except UnicodeError as error:
-                raise UserError(f"{file.path} is not valid {encoding} ({error}). Correct `encoding`.") from None
-        return Page(file.name, body, _SAVED_TYPES[file.suffix])
-
-    def _rows(self, page: Page, templates: Templates) -> Iterator[Row]:
-        if not page.content_type:
-            yield dropped(page, Skip("not_text", "it is a script or a style among saved pages"))
-        elif len(page.body) > MAX_FILE_BYTES:
-            yield dropped(page, Skip("too_large", f"more than {MAX_FILE_BYTES:,} bytes"))
-        else:
-            yield from rows_of([page], self.source, templates)
+def _page(file: InputFile, encoding: str | None) -> Page:
+    if file.suffix not in _SAVED_TYPES:
+        return Page(file.name, b"", skip=Skip("not_text", "it is a script or a style among saved pages"))
+    with open_bytes(file.path) as content:  # in pieces, since one large read reserves all that it asks for
+        body = b"".join(itertools.islice(iter(lambda: content.read(1 << 20), b""), 1 + (MAX_FILE_BYTES >> 20)))
+    if len(body) > MAX_FILE_BYTES:
+        return Page(file.name, b"", skip=Skip("too_large", f"more than {MAX_FILE_BYTES:,} bytes"))
+    if encoding and file.suffix != ".pdf":
+        try:
+            body = body.decode(encoding).encode()
+        except UnicodeError as error:
+            raise UserError(f"{file.path} is not valid {encoding} ({error}). Correct `encoding`.") from None
+    return Page(file.name, body, _SAVED_TYPES[file.suffix])

@@ -5,7 +5,8 @@ import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -16,13 +17,12 @@ from warcio.exceptions import ArchiveLoadFailed
 from mallam.batching import in_groups
 from mallam.config.sources import Source
 from mallam.errors import UserError
-from mallam.readers import InputFile, Rows, open_bytes
+from mallam.readers import InputFile, open_bytes
 from mallam.url_keys import without_keys
 
-from ..extract.documents import dropped, learn_templates, rows_of
 from ..pages import Page, Skip
 from ..robots import SiteOptOuts, page_opt_out
-from . import Batch
+from .batch import Batch, extracted
 
 MAX_RECORD_BYTES = 50_000_000
 _BATCH_BYTES = 32 << 20
@@ -32,26 +32,16 @@ _LAST_CHUNK = re.compile(rb"(?:\A|\n)0+ *(?:;[^\r\n]*)?\r\n")
 _ARROW_CODECS = {"br": "brotli", "zstd": "zstd"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Records(Batch):
-    pages: list[tuple[Page, Skip | None]]
-
-    def read(self) -> Rows:
-        templates = learn_templates((page for page, skip in self.pages if not skip), self.source)
-        each = ([dropped(page, skip)] if skip else rows_of([page], self.source, templates) for page, skip in self.pages)
-        return self.tables(row for rows in each for row in rows)
-
-
 def warc_batches(name: str, source: Source, files: Iterable[InputFile]) -> Iterator[Batch]:
     """A site's robots.txt binds its whole batch and all later ones, since wget stores it after the first page."""
     sites = SiteOptOuts()
-    sized = ((found, len(found[0].body)) for file in files for found in _pages(file, sites))
+    sized = ((page, len(page.body)) for file in files for page in _pages(file, sites))
     for group, size in in_groups(sized, _BATCH_BYTES, _BATCH_PAGES):
-        pages = [(replace(page, opt_out=page.opt_out or sites.opt_out(page.id)), skip) for page, skip in group]
-        yield _Records(name=name, source=source, size=size, pages=pages)
+        pages = [replace(page, opt_out=page.opt_out or sites.opt_out(page.id)) for page in group]
+        yield Batch(partial(extracted, name, source, pages), size)
 
 
-def _pages(file: InputFile, sites: SiteOptOuts) -> Iterator[tuple[Page, Skip | None]]:
+def _pages(file: InputFile, sites: SiteOptOuts) -> Iterator[Page]:
     number, length = 0, 0
     with open_bytes(file.path) as stream:
         counted = _Counted(stream)
@@ -88,24 +78,27 @@ class _Counted:
         return self.count
 
 
-def _page(record: Any, sites: SiteOptOuts) -> tuple[Page, Skip | None]:
+def _page(record: Any, sites: SiteOptOuts) -> Page:
     url, http = without_keys(record.rec_headers.get("WARC-Target-URI", "")), record.http_headers
-    empty = Page(url, b"", url=url)
+
+    def skipped(reason: str, detail: str) -> Page:
+        return Page(url, b"", url=url, skip=Skip(reason, detail))
+
     if not url.lower().startswith(("http://", "https://", "ftp://")):
-        return empty, Skip("not_a_page", "it is the crawler's own record, such as its log or a DNS answer")
+        return skipped("not_a_page", "it is the crawler's own record, such as its log or a DNS answer")
     status = http.get_statuscode() if http else "200"
     if not status.startswith("2"):
-        return empty, Skip(f"http_{status}" if status.isdigit() else "bad_reply", http.statusline)
+        return skipped(f"http_{status}" if status.isdigit() else "bad_reply", http.statusline)
     body, is_whole = _body(record)
     if len(body) > MAX_RECORD_BYTES:
-        return empty, Skip("too_large", f"more than {MAX_RECORD_BYTES:,} bytes")
+        return skipped("too_large", f"more than {MAX_RECORD_BYTES:,} bytes")
     if sites.is_policy(url):
         sites.read(url, body)
-        return empty, Skip("not_a_page", "it is the site's rules for crawlers")
+        return skipped("not_a_page", "it is the site's rules for crawlers")
     if status == "206" or not is_whole or record.rec_headers.get("WARC-Truncated"):
-        return empty, Skip("truncated", "the crawler stored only a part of it")
+        return skipped("truncated", "the crawler stored only a part of it")
     headers = http or record.rec_headers
-    return Page(url, body, headers.get("Content-Type", ""), url, opt_out=page_opt_out(headers.headers)), None
+    return Page(url, body, headers.get("Content-Type", ""), url, opt_out=page_opt_out(headers.headers))
 
 
 def _body(record: Any) -> tuple[bytes, bool]:

@@ -10,10 +10,9 @@ import pytest
 
 from mallam.config.sources import CrawlConfig, Source
 from mallam.scraping.crawl.archive import Request
-from mallam.scraping.crawl.client import Client
+from mallam.scraping.crawl.client import Fetcher
 from mallam.scraping.crawl.scope import Scope
 from mallam.scraping.crawl.urls import is_public, is_worth_following, normalise
-from mallam.url_keys import UrlKeys
 
 from .web import Reply, article, links, page, prose, redirect
 
@@ -113,9 +112,8 @@ def test_an_address_has_one_spelling(link, expected):
 def test_actions_are_not_followed():
     paths = ["/login/", "/index.php?act=Login", "/viewtopic.php?p=5", "/threads/a.1/post-9", "/t/1/?do=findComment&c=2"]
     assert not any(is_worth_following(f"https://f.my{path}") for path in paths)
-    assert all(
-        is_worth_following(f"https://f.my{path}") for path in ["/viewtopic.php?f=1&t=5", "/login-palsu/", "/?p=5"]
-    )
+    pages = ["/viewtopic.php?f=1&t=5", "/login-palsu/", "/?p=5", "/?view=post&id=5", "/?mod=reports", "/?view=report"]
+    assert all(is_worth_following(f"https://f.my{path}") for path in pages)
 
 
 def test_only_public_addresses_are_public():
@@ -143,10 +141,11 @@ def test_only_what_the_user_wrote_may_be_private():
 
 def get(url, configured, **settings):
     async def once():
-        client = Client(CrawlConfig(**settings), {})
-        response, _ = await client.get(Request(url), configured, {}, UrlKeys())
-        await client.close()
-        return response
+        fetcher = Fetcher(CrawlConfig(**settings), {})
+        scope = Scope(Source.model_validate({"url": url if configured else "http://other.invalid/"}))
+        fetched = await fetcher.fetch(Request(url), scope, {})
+        await fetcher.close()
+        return fetched.response
 
     return asyncio.run(once())
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 import mallam
-from mallam.scraping.crawl.discovery import read_listing
+from mallam.scraping.crawl.listings import read_listing
 from mallam.scraping.pages import Page
 
 from .web import Reply, article, links, page, prose, redirect, sitemap

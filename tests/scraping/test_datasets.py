@@ -46,10 +46,10 @@ def test_a_stream_resumes_from_its_bookmark_with_the_same_batches(tmp_path, stac
         {**stack, "dataset": tmp_path / "stack", "folders": ["data/go", "data/c"], "cap": 85}
     )
     whole = list(hub.dataset_batches("s", source, {}))
-    assert sum(len(batch.entries) for batch in whole) == 16
+    assert sum(len(batch.read().documents) for batch in whole) == 16
     for done, batch in enumerate(whole, 1):
         resumed = hub.dataset_batches("s", source, json.loads(json.dumps(batch.bookmark)))
-        assert [each.entries for each in resumed] == [each.entries for each in whole[done:]]
+        assert [each.read() for each in resumed] == [each.read() for each in whole[done:]]
 
 
 def test_named_files_are_read_beside_a_loading_script(run):

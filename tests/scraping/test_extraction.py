@@ -10,7 +10,7 @@ from benchmarks.extraction import article_f1, forum_f1, gold_pages, ours, output
 from mallam.config.sources import Source
 from mallam.scraping.extract.documents import read_page
 from mallam.scraping.extract.markup import fragment_text
-from mallam.scraping.pages import Page, Skip, decode
+from mallam.scraping.pages import Page, Skip
 
 from .web import Reply, article, links, page, prose, warc
 
@@ -29,7 +29,7 @@ def text_of(html, source=ANY, type="text/html"):
 def test_legacy_encodings_after_20_kb_of_ascii_give_the_exact_text(serve, run):
     routes, expected = {}, {}
     for charset, text in (("gb2312", MANDARIN), ("windows-1256", ARABIC)):
-        ways = {"header": (charset, ""), "meta": ("", charset), "none": ("", ""), "wrong": ("iso-8859-1", "utf-8")}
+        ways = {"header": (charset, ""), "meta": ("", charset), "none": ("", ""), "stale": (charset, "utf-8")}
         for way, (header, meta) in ways.items():
             head = f"<style>{'p { margin: 0 } ' * 1300}</style>" + f'<meta charset="{meta}">' * bool(meta)
             body = page(f"<p>{text}</p>", head).encode(charset)
@@ -51,26 +51,26 @@ def test_legacy_encodings_after_20_kb_of_ascii_give_the_exact_text(serve, run):
         ("小鎮老街上的一家咖啡店已經營業六十年，最近由店主的孫女正式接手。", "big5", ""),
         ("biasa", "ascii", "zip"),
         ("咖啡每杯€3，蛋糕€五。", "cp950", "big5"),
-        (RUSSIAN, "cp1251", "koi8-r"),
-        (RUSSIAN, "koi8-r", "windows-1251"),
-        (RUSSIAN, "cp866", "windows-1251"),
-        (f"{RUSSIAN} Там были гости из Москвы и Самары.", "cp1251", "iso-8859-5"),
+        (ARABIC, "utf-8", "windows-1256"),
+        (MANDARIN, "utf-8", "gb2312"),
+        (RUSSIAN, "koi8-r", ""),
         (RUSSIAN.upper() * 20, "cp1251", "windows-1251"),
         (RUSSIAN.upper() * 20, "koi8-r", "koi8-r"),
         ("Учні читають нову книжку в бібліотеці, що відкрилася вчора.", "koi8-u", "koi8-u"),
     ],
 )
 def test_a_page_is_decoded_as_its_author_meant(text, encoding, declared):
-    assert decode(f"<p>{text}</p>".encode(encoding), f"text/html; charset={declared}") == f"<p>{text}</p>"
+    assert Page("p", f"<p>{text}</p>".encode(encoding), f"text/html; charset={declared}").text == f"<p>{text}</p>"
 
 
 def test_a_charset_in_a_comment_is_not_the_pages():
     html = '<!-- <meta charset="iso-8859-5"> --><meta charset="windows-1251"><p>Ученики читают новую книгу</p>'
-    assert decode(html.encode("cp1251")) == html
+    assert Page("p", html.encode("cp1251")).text == html
 
 
 def test_one_cut_character_does_not_garble_the_rest():
-    assert decode(MANDARIN.encode() + "店".encode()[:2] + b"...") == MANDARIN + "\ufffd..."
+    cut = MANDARIN.encode() + "店".encode()[:2] + b"..."
+    assert Page("p", cut, "text/html; charset=utf-8").text == MANDARIN + "\ufffd..."
 
 
 def test_a_bare_list_and_nested_posts_give_every_item_in_order_without_navigation(serve, run):
@@ -311,16 +311,17 @@ def test_markup_that_carries_meaning_keeps_it(html, expected):
     [
         ("Uczniowie będą mogli wypożyczać książki w nowej bibliotece, którą otwarto wczoraj nad rzeką.", "cp1250"),
         ("Žáci si budou moci půjčovat knihy v nové knihovně, která byla včera otevřena u řeky.", "iso8859-2"),
-        ("A tanulók az új könyvtárból kölcsönözhetnek, amely hétfőn nyílt meg a gyönyörű folyó előtt.", "cp1250"),
         ("Mokiniai galės skolintis knygų naujoje bibliotekoje, kuri vakar atidaryta prie upės už miesto.", "cp1257"),
         ("Nxënësit do të mund të marrin libra në bibliotekën e re që u hap dje pranë lumit.", "cp1252"),
     ],
 )
-def test_an_undeclared_charset_gives_the_text_or_a_drop(text, encoding):
-    try:
-        assert text_of(f"<p>{text}</p>".encode(encoding)) == text
-    except Skip as skip:
-        assert skip.reason == "unknown_encoding"
+def test_an_undeclared_charset_gives_the_text(text, encoding):
+    assert text_of(f"<p>{text}</p>".encode(encoding)) == text
+
+
+def test_a_sites_country_settles_a_short_text_that_two_charsets_fit():
+    text = "A tanulók az új könyvtárból kölcsönözhetnek, amely hétfőn nyílt meg a gyönyörű folyó előtt."
+    assert Page("p", text.encode("cp1250"), url="http://example.hu/").text == text
 
 
 def test_garbled_text_is_dropped_unless_cleaning_can_repair_it():

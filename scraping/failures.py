@@ -4,8 +4,6 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 
-import pyarrow as pa
-
 from mallam.buckets import Unavailable
 from mallam.console import warn
 from mallam.errors import RunError, UserError
@@ -13,10 +11,6 @@ from mallam.files import storage_problem
 from mallam.ledger import Ledger
 
 _NETWORK_REASONS = ("timeout", "connection_failed", "robots_unreachable", "host_closed", "http_429", "http_5")
-
-
-def first_drop(dropped: pa.Table) -> str | None:
-    return f"{dropped['id'][0]}: {dropped['detail'][0]}" if len(dropped) else None
 
 
 def require_documents(ledger: Ledger, example: str | None) -> None:
