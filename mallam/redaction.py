@@ -17,6 +17,7 @@ _PLAIN = str.maketrans(
 )
 
 _AT, _DOT = r"(?:@| ?[\[(](?i:at|@)[\])] ?)", r"(?:\.| ?[\[(](?i:dot)[\])] ?)"
+_MAIL_SERVICE = "(?:gmail|ymail|yahoo|hotmail|outlook|icloud)"
 _FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
 # A last label in mixed case is the next sentence's first word. git@host:path is a repository, and a@1.2.tgz a package.
 # Between spaces, @ is Malay for "alias", unless a mail service follows.
@@ -24,7 +25,7 @@ _EMAIL = (
     r"(?<![A-Za-zÀ-ɏ0-9])(?!git@)[A-Za-zÀ-ɏ0-9][A-Za-zÀ-ɏ0-9._%+-]{0,63}+"
     rf"(?:{_AT}(?![0-9]+\.[0-9])(?>(?:[A-Za-z0-9-]{{1,63}}{_DOT}){{1,8}}"
     rf"(?:[a-z]{{2,24}}|(?:[A-Z]{{2,24}}|Com|My|Net|Org|Id|Sg)(?![a-z])))(?<!\.(?i:{_FILE_TYPES}))"
-    r"| ?@ ?(?i:(?:gmail|ymail|yahoo|hotmail|outlook|icloud) ?[., ] ?com(?:\.my)?\b))"
+    rf"|(?i: ?@ ?{_MAIL_SERVICE}(?: dot | ?[., ] ?)| at {_MAIL_SERVICE} dot )(?i:com(?:(?:\.| dot )my)?\b))"
 )
 
 _GAP = "[ .-]{0,3}"
@@ -65,6 +66,8 @@ _PHONES = (
     rf"|1[0-9]{{2}}[ -][0-9]{{3}}[ -][0-9]{{3,4}}|1[0-9]-[0-9](?: ?[0-9]){{6}}){_END}",
     # Malaysian, without punctuation.
     rf"{_BARE_START}\+?6?0(?:1[0-9]{{8,9}}|3[0-9]{{8}}|[4-9][0-9]{{7}}){_BARE_END}{_END}",
+    # A mobile number with a slash, unless it is part of a longer reference or of an address.
+    rf"(?<![/=])01[0-9]/[0-9]{{7,8}}(?!/[0-9]{{1,2}}\b|/[0-9]{{4}}\b){_END}",
     # Toll-free.
     rf"1[ -]?[378]00[ -](?:[0-9]{{2}}[ -]?[0-9]{{4,5}}|[0-9]{{3}}[ -][0-9]{{3}}){_END}",
     # Any country's, after a plus or a word such as "Tel".
@@ -77,9 +80,10 @@ _BUILT_IN = {"email": _EMAIL, "mykad": _MYKAD, "phone": rf"{_START}(?:{'|'.join(
 
 # Every built-in pattern's match holds one of this, which opens with a set of characters and so is quick to find.
 _SUSPECT = re.compile(
-    rf"[0-9{_DIGITS}@＠\[(](?:(?<=[@＠])|(?<=[\[(])(?i:at)[\])]|(?<=\d)(?:[ .(){_SPACES}{_DASHES}-]{{0,3}}\d){{7}})"
+    rf"[0-9{_DIGITS}@＠\[(cC](?:(?<=[@＠])|(?<=[\[(])(?i:at)[\])]|(?i:(?<= dot c)om)|(?<=0)1\d/\d{{7}}"
+    rf"|(?<=\d)(?:[ .(){_SPACES}{_DASHES}-]{{0,3}}\d){{7}})"
 )
-_MAY_BE_EMAIL = re.compile(r"@|[Aa][Tt][\])]")
+_MAY_BE_EMAIL = re.compile(r"(?i)@|at[\])]| dot ")
 _FENCED = re.compile(r"(?ms)(^ *```.*?^ *```)")
 _STRING_OR_COMMENT = re.compile(
     r"""(?s)(\"\"\".*?\"\"\"|'''.*?'''|/\*.*?\*/|<!--.*?-->|"""
@@ -104,7 +108,7 @@ class Redactor:
         self._built_in = [name for name in _BUILT_IN if name in names and name not in own]
         self._countries = _known_countries(settings.phone_countries) if "phone" in names else ()
         self.has_own_patterns = bool(self._own or self._countries)
-        """If not, it changes only texts with an @ (or [at]) or eight digits in a row, whatever signs part them."""
+        """If not, it changes only texts with an @, [at] or the word "dot", or with eight digits in a row."""
 
     def __call__(self, text: str, is_code: bool = False) -> tuple[str, Counter[str]]:
         """Returns the redacted text, and the number of replacements of each kind."""

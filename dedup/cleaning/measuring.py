@@ -68,6 +68,7 @@ _SAME_LETTER = {"ك": "ک", "ڬ": "ݢ", "ݣ": "ݢ"}
 _SUSPECTED, _SCRIPT, _VISIBLE, _LETTERS, _DIGITS, _GARBLED, _IN_LONG_WORDS, _SYMBOLS, _STOPS = range(9)
 _JAWI_LETTERS, _PERSIAN_LETTERS, _KANA_LETTERS, _FIRST_WORD, _WORDS, _COLUMNS = range(9, 15)
 _PRIME = 0x9E3779B97F4A7C15
+_DOT = np.uint64(((ord("d") * _PRIME + ord("o")) * _PRIME + ord("t")) * _PRIME % 2**64)  # as in "gmail dot com"
 _REMEMBERED_BITS = 14
 _AT, _AMPERSAND, _LESS, _SLASH, _HASH, _A, _T, _Z = b"@&</#atz"
 _WIDE_AT = ord("＠")
@@ -299,6 +300,7 @@ def _measure(
                 hashes[np.uint64(count)] = key & WORD | kind
                 count += 1
                 letters += length
+                suspected |= PERSONAL_DATA if key == _DOT else 0
                 if length > _LONG_WORD and not wide:
                     row[_IN_LONG_WORDS] += length
                 key, kind, length, breaks = np.uint64(0), np.uint64(0), 0, 0
@@ -325,7 +327,7 @@ def _measure(
                 row[_SYMBOLS] += trait & (_SPACE | _PUNCTUATION) == 0
                 row[_STOPS] += trait & _STOP != 0
                 breaks = breaks + 1 if point == 10 or point == 13 else 0
-                digits_in_a_row *= point != 10 and point != 44 and point != _SLASH
+                digits_in_a_row *= point != 10 and point != 44 and (point != _SLASH or digits_in_a_row == 3)
                 suspected |= (LINE_BREAKS if breaks > MAX_LINE_BREAKS else 0) | (CONTROLS if trait & _CONTROL else 0)
                 suspected |= _suspects(data, point, at, end)
             else:

@@ -27,6 +27,7 @@ def test_other_numbers_stay():
     numbers += "ISBN 0306406152, RM 60123456789 0930 – 1200 3.2058/2088 a3f0123456789bc1 DD0123456789 "
     numbers += "https://a.test/p/900101145678 git@github.com:a/b.git Ali@Abu.Beliau 601.234.567 hubungi 2019-2020"
     numbers += " http://a.test/Kawasaki+Z+250-20158957.htm 0,0123456789 Ali @ Abu.com left-pad@1.3.0.tgz"
+    numbers += " log in at gmail.com, at the dot com boom, JKR/012/3456789 012/3456789/2024 03/2019123"
     assert texts([f"{PROSE['ms']} {numbers}"], redact=ALL) == [f"{PROSE['ms']} {numbers}"]
 
 
@@ -66,6 +67,9 @@ def test_chats_and_dropped_documents_are_redacted_too():
         ("ali @ gmail.com, abu@yahoo,com, Ali@Yahoo.Co.Id", "[EMAIL], [EMAIL], [EMAIL]"),
         ("ali [AT] contoh [DOT] my", "[EMAIL]"),
         ("ali＠contoh.my", "[EMAIL]"),
+        ("ali at gmail dot com", "[EMAIL]"),
+        ("Siti.Aminah.binti.Abdullah88 AT Hotmail DOT com dot my, abu@yahoo dot com", "[EMAIL], [EMAIL]"),
+        ("012/3456789 atau 011/23456789", "[PHONE] atau [PHONE]"),
     ],
 )
 def test_details_are_found_in_links_and_glued_to_words(text, redacted):
