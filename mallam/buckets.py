@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from .errors import RunError, UserError
-from .files import atomic_file, storage_problem
+from .files import atomic_file, is_url, storage_problem
 from .retry import retry
 from .runlog import EXIT_STATUS
 
@@ -44,12 +44,8 @@ class Unavailable(RunError):
         self.http_status = http_status
 
 
-def is_url(location: object) -> bool:
-    return "://" in str(location)
-
-
 def request(url: str, action: Callable[[], T], retry_s: float | Callable[[Any], float] | None = None) -> T:
-    """Run one request to any storage service, and retry it after a transient fault.
+    """Runs one request to any storage service, and retries it after a transient fault.
 
     Raises FileNotFoundError only when the service itself says so, UserError when it refuses, and else Unavailable.
     """
@@ -143,10 +139,8 @@ class Bucket(ABC):
         return request(f"{self.url}/{key}", receive, self.retry_s)
 
     def delete(self, key: str) -> None:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             request(f"{self.url}/{key}", lambda: self._delete(self._prefix + key), self.retry_s)
-        except FileNotFoundError:
-            return
 
     @abstractmethod
     def _list(self, prefix: str) -> dict[str, int]: ...
@@ -183,8 +177,16 @@ class _S3(Bucket):
         return {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", ())}
 
     def _put(self, key: str, file: BinaryIO) -> None:
-        acl = os.environ.get("S3_CANNED_ACL")
-        self._client.upload_fileobj(file, self._name, key, ExtraArgs={"ACL": acl} if acl else None)
+        from boto3.exceptions import S3UploadFailedError
+
+        extra = {"ACL": acl} if (acl := os.environ.get("S3_CANNED_ACL")) else {}
+        if isinstance(file, io.BytesIO):
+            self._client.put_object(Bucket=self._name, Key=key, Body=file, **extra)
+            return
+        try:  # by name, its parts are streamed; of an open file, boto3 holds 80 MB in memory
+            self._client.upload_file(file.name, self._name, key, ExtraArgs=extra)
+        except S3UploadFailedError as error:
+            raise error.__context__ or error from None  # the service's own error has the status
 
     def _get(self, key: str, file: BinaryIO) -> None:
         self._client.download_fileobj(self._name, key, file)

@@ -40,6 +40,10 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mallam", name)
+
+
 def describe(path: Path) -> FileEntry:
     digest, size = xxhash.xxh3_128(), 0
     with path.open("rb") as file:

@@ -27,7 +27,7 @@ class _NotDelivered(Exception):
 
 
 def check_urls(config: RunConfig) -> None:
-    """Refuse a URL that could never be used, while the user is still there to see it."""
+    """Refuses a URL that could never be used, while the user is still there to see it."""
     for url in _urls(config):
         if not _is_plain(url) and not _service(url):
             raise UserError(
@@ -37,7 +37,7 @@ def check_urls(config: RunConfig) -> None:
 
 
 def notify(config: RunConfig, text: str, fields: Mapping[str, Any]) -> None:
-    """Send in the background. A failure is a warning, and never reaches the caller."""
+    """Sends in the background. A failure is a warning, and never reaches the caller."""
     body = {**fields, "text": f"{config.run_dir.name}: {text}", "run": config.run_dir.name}
     _sending[:] = [thread for thread in _sending if thread.is_alive()]
     for url in _urls(config):
@@ -47,7 +47,7 @@ def notify(config: RunConfig, text: str, fields: Mapping[str, Any]) -> None:
 
 
 def flush() -> None:
-    """Give the messages that are on their way a few seconds, before the process ends."""
+    """Gives the messages that are on their way a few seconds, before the process ends."""
     deadline = time.monotonic() + _TIMEOUT_S
     while _sending:
         _sending.pop().join(max(deadline - time.monotonic(), 0))

@@ -6,10 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from mallam.buckets import is_url
 from mallam.console import warn
 from mallam.errors import UserError
-from mallam.files import describe, digest_of, read_json
+from mallam.files import describe, digest_of, is_url, read_json
 from mallam.hub_names import HUB_NAME, HUB_PREFIX, existing_folder_or_hub_name
 from mallam.manifest import MANIFEST, Format, damage, read_manifest
 from mallam.shards import remote

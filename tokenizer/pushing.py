@@ -12,7 +12,7 @@ from mallam.batching import in_groups
 from mallam.config import RunConfig
 from mallam.console import Progress, human_bytes, say
 from mallam.errors import UserError
-from mallam.files import FileEntry, atomic_path, describe, expand_home
+from mallam.files import FileEntry, atomic_path, describe, expand_home, is_url
 from mallam.manifest import MANIFEST, Format, listed_files
 from mallam.shards import remote
 from mallam.shards.catalog import read_catalog, refuse_changing, standing_claims
@@ -99,11 +99,11 @@ def _destination(folder: Path, place: str, public: bool) -> Destination:
         return _Hub(folder, place, public)
     if public:
         raise UserError("--public goes with hf://datasets/OWNER/NAME. A bucket's own settings decide who can read it.")
-    return _Bucket(folder, place) if buckets.is_url(place) else _Volume(folder, place)
+    return _Bucket(folder, place) if is_url(place) else _Volume(folder, place)
 
 
 def _check_replacing(place: str, name: str, overwrite: bool) -> None:
-    if claims := [] if buckets.is_url(place) else standing_claims(Path(place).expanduser() / "shards"):
+    if claims := [] if is_url(place) else standing_claims(Path(place).expanduser() / "shards"):
         raise UserError(
             f"{place} holds another {name}, and the run in {claims[0].run_dir} depends on it. Choose another "
             f"destination or, to give that run up, {claims[0].remedy}."
@@ -118,7 +118,7 @@ def _check_unlisting(folder: Path, place: str, target: Destination, overwrite: b
     """Our manifest replaces the destination's, so training would no longer see a source that only theirs lists."""
     catalog = read_catalog(folder / "shards")
     assert catalog is not None
-    if not buckets.is_url(place):
+    if not is_url(place):
         refuse_changing(Path(place, "shards").expanduser(), {name: s.digest for name, s in catalog.sources.items()})
     theirs = _read_json(target, f"shards/{MANIFEST}") or {}
     if not overwrite and (lost := theirs.get("details", {}).get("sources", {}).keys() - catalog.sources.keys()):

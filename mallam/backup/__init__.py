@@ -11,30 +11,27 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from .. import notify
-from ..buckets import Unavailable, open_bucket
+from ..buckets import Unavailable
 from ..config import RunConfig
 from ..console import harmless_writes, say, warn
 from ..errors import RunError, UserError
-from ..files import digest_of, expand_home, read_json, write_text
+from ..files import digest_of, write_text
 from ..lease import Lease, LeaseLost, seems_held
 from ..manifest import MANIFEST
-from ..retry import retry, wait_until
+from ..retry import wait_until
 from ..runlog import EXIT_STATUS
-from . import store
 from .restore import forget_restored_data as forget_restored_data
 from .restore import has_restored_data as has_restored_data
-from .restore import is_ahead, record_data, refuse_another_name
+from .restore import record_data
 from .store import FOLDER, BackupError
 from .upload import STATUS, Uploader
+from .viewing import View as View
+from .viewing import view as view
 
 FINAL_PATIENCE_S = 600.0  # of a bucket that is down, when the run has ended for good
-VIEW_RETRY_S = 5.0
-_VIEWED = (MANIFEST, "comparison.json")
 _ENDINGS = {EXIT_STATUS["budget"]: "budget", EXIT_STATUS["gave_up"]: "gave_up"}
 _uploaders: dict[Path, Uploader] = {}
 
@@ -45,7 +42,7 @@ class LateUserError(UserError):
 
 @contextlib.contextmanager
 def session(config: RunConfig, steps: Sequence[int | None] = (), beside_training: bool = False) -> Iterator[None]:
-    """Back the run up for the length of the block. `steps` name checkpoints that the block needs.
+    """Backs the run up for the length of the block. `steps` name checkpoints that the block needs.
 
     With `beside_training`, a command that is already backing this folder up is left to it, and not refused.
     """
@@ -96,7 +93,7 @@ def _is_first_rank() -> bool:
 
 @contextlib.contextmanager
 def _beside_first_rank(config: RunConfig) -> Iterator[None]:
-    """Wait for rank 0's restore, and for its last upload: torchrun and srun end it soon after another rank exits."""
+    """Waits for rank 0's restore, and for its last upload: torchrun and srun end it soon after another rank exits."""
 
     def wait_for_upload() -> None:
         while seems_held(config.run_dir / FOLDER):
@@ -152,18 +149,16 @@ def _finish(config: RunConfig, uploader: Uploader, error: BaseException | None) 
 
 @contextlib.contextmanager
 def ending(config: RunConfig) -> Iterator[None]:
-    """Run `on_end` if the block ends the run for good. It goes around `session`, which fails unless it is whole."""
+    """Runs `on_end` if the block ends the run for good. It goes around `session`, which fails unless it is whole."""
     try:
         yield
     except BaseException as error:
         if config.on_end and isinstance(error, LateUserError):
-            notify.notify(config, f"The run failed after training. {error}", {"event": "on_end"})
-            notify.flush()
+            _notify_now(config, f"The run failed after training. {error}")
         if outcome := _outcome(error):
             _run_on_end(config, outcome, error)
         elif config.on_end and isinstance(error, UserError | BackupError):
-            notify.notify(config, f"The run failed, and on_end was not run. {error}", {"event": "on_end"})
-            notify.flush()
+            _notify_now(config, f"The run failed, and on_end was not run. {error}")
         raise
     _run_on_end(config, "done", None)
 
@@ -189,51 +184,10 @@ def _run_on_end(config: RunConfig, outcome: str, error: BaseException | None) ->
     if (status := subprocess.run(config.on_end, shell=True, env=os.environ | variables).returncode) > 0:
         mark.unlink(missing_ok=True)
         message = f"on_end failed with status {status}, so the machine may still be running: {config.on_end}"
-        notify.notify(config, message, {"event": "on_end"})
-        notify.flush()
+        _notify_now(config, message)
         raise RunError(message) from error
 
 
-@dataclass(frozen=True)
-class View:
-    """A run as `status` and `report` see it: its own folder, or the small files of its backup."""
-
-    config: RunConfig
-    backup: dict[str, Any] | None = None
-    """url, the step and time that the backup holds, and its problem, if any."""
-    parts: frozenset[str] = field(default_factory=frozenset)
-    """What the backup holds, if the view is of the backup."""
-    running: bool = False
-
-
-def view(config: RunConfig) -> View:
-    """The run folder if it is at least as far as the backup, or else a copy of the backup's logs and manifests."""
-    if not config.backup:
-        return View(config)
-    status = config.run_dir / STATUS
-    noted = {"url": str(config.backup), "step": 0, "time": None, "problem": None}
-    noted |= read_json(status) if status.exists() else {}
-    if seems_held(config.run_dir / FOLDER):
-        return View(config, noted)
-    try:  # the writer may retire a snapshot's logs while they are read
-        return retry(lambda: _view_of_backup(config), on=BackupError, timeout_s=VIEW_RETRY_S, first_pause_s=0.5)
-    except (RunError, UserError) as error:
-        if not (config.run_dir / store.EVENTS).exists():
-            raise
-        return View(config, noted | {"problem": str(error)})
-
-
-def _view_of_backup(config: RunConfig) -> View:
-    bucket = open_bucket(str(config.backup))
-    bucket.retry_s = VIEW_RETRY_S
-    snapshot, (_, writer) = store.read_snapshot(bucket), store.newest_writer(bucket)
-    refuse_another_name(config, snapshot)
-    backup = {"url": bucket.url, "step": snapshot.step, "time": snapshot.time or None, "problem": writer.get("problem")}
-    if is_ahead(config, snapshot):
-        return View(config, backup)
-    cache = expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mallam" / "backups" / digest_of(bucket.url)
-    copy = config.model_copy(update=dict.fromkeys(("run_dir", "data_dir"), cache / config.run_dir.name))
-    small = [stored for stored in snapshot.parts.get(store.DATA, ()) if stored.name.endswith(_VIEWED)]
-    store.replace_copy(bucket, copy, [*small, *snapshot.parts.get("eval", ()), *snapshot.parts.get(store.LOGS, ())])
-    running = not writer.get("released") and time.time() - writer.get("time", 0) < 2 * store.EXPIRY_S
-    return View(copy, backup, frozenset(snapshot.parts), running)
+def _notify_now(config: RunConfig, message: str) -> None:
+    notify.notify(config, message, {"event": "on_end"})
+    notify.flush()

@@ -41,7 +41,7 @@ _CHECKPOINTS_FETCHED = 3  # the newest, and those that a spike may roll back to
 
 
 def record_data(config: RunConfig) -> None:
-    """Note what the data, which is up to date, was made from."""
+    """Notes what the data, which is up to date, was made from."""
     if not has_restored_data(config):
         forget_restored_data(config)
         manifests = (read_manifest(config.data_dir / name) for name in ("tokenizer", "shards"))
@@ -130,7 +130,7 @@ def _source_files(config: RunConfig) -> dict[str, str]:
             files = find_files(source.path, portable=True)
         except UserError:
             continue
-        digests[name] = digest_of([[file.name, file.path.stat().st_size] for file in files])
+        digests[name] = digest_of([[file.name, file.size] for file in files])
     return digests
 
 
@@ -163,7 +163,7 @@ def is_behind(bucket: Bucket, config: RunConfig, snapshot: Snapshot) -> bool:
 
 
 def restore(bucket: Bucket, config: RunConfig, snapshot: Snapshot, behind: bool, steps: Collection[int]) -> list[str]:
-    """Fetch what this folder lacks, with the checkpoints of `steps`. Returns the parts that proved damaged."""
+    """Fetches what this folder lacks, with the checkpoints of `steps`. Returns the parts that proved damaged."""
     damaged = []
 
     def fetched(name: str) -> bool:
@@ -206,7 +206,7 @@ def _fetch_part(bucket: Bucket, config: RunConfig, name: str, part: Sequence[Sto
 
 
 def _restore_inputs(bucket: Bucket, config: RunConfig, part: Sequence[Stored]) -> None:
-    """Put the inputs that are absent where the run file names them. No file is replaced."""
+    """Puts the inputs that are absent where the run file names them. No file is replaced."""
     was_cut = (mark := config.run_dir / _FETCHING_INPUTS).exists()  # then a folder may hold only some of its files
     absent = [f"{name}/" for name, path in inputs.named(config).items() if was_cut or not inputs.names_here(name, path)]
     if wanted := [s for s in part if s.name.startswith(tuple(absent)) and not local_path(config, s.name).exists()]:

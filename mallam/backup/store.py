@@ -25,8 +25,8 @@ from ..config import RunConfig
 from ..console import Progress, say, warn
 from ..errors import RunError, UserError
 from ..files import FileEntry, atomic_path, describe, digest_of, remove_partials
-from ..folders import DATA_FOLDERS, DOCUMENT_FOLDERS
-from ..manifest import MANIFEST, PRUNED, Format, mark_pruned
+from ..folders import DATA_FOLDERS
+from ..manifest import MANIFEST, Format
 from ..retry import wait_until
 from . import inputs
 
@@ -109,6 +109,11 @@ def local_path(config: RunConfig, name: str) -> Path:
     return (config.data_dir if name.partition("/")[0] in DATA_FOLDERS.values() else config.run_dir) / name
 
 
+def manifests_among(names: Iterable[str]) -> list[str]:
+    """In the order in which they commit: a subfolder's before its parent's."""
+    return sorted((name for name in names if name.endswith(f"/{MANIFEST}")), key=lambda name: -name.count("/"))
+
+
 def checksum(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
@@ -153,7 +158,7 @@ def holds(path: Path, stored: Stored) -> bool:
 
 
 def fetch(bucket: Bucket, config: RunConfig, part: Iterable[Stored], progress: Progress | None = None) -> None:
-    """Download and verify the files that differ here. What commits them comes last, so a cut counts for nothing."""
+    """Downloads and verifies the files that differ here. What commits them comes last, so a cut counts for nothing."""
     files: dict[str, list[Stored]] = {}
     for stored in part:
         files.setdefault(stored.name, []).append(stored)
@@ -163,8 +168,7 @@ def fetch(bucket: Bucket, config: RunConfig, part: Iterable[Stored], progress: P
         if progress:
             progress.advance(sum(stored.size for stored in files[name]))
 
-    manifests = sorted((name for name in files if name.endswith(f"/{MANIFEST}")), key=lambda name: -name.count("/"))
-    last = [*manifests, *(name for name in (DATA_RECORD, EVENTS) if name in files)]
+    last = [*manifests_among(files), *(name for name in (DATA_RECORD, EVENTS) if name in files)]
     in_parallel(fetch_file, files.keys() - set(last))
     for name in last:
         fetch_file(name)
@@ -186,18 +190,6 @@ def _fetch_file(bucket: Bucket, path: Path, blocks: Sequence[Stored]) -> None:
                 with open(path if held else scratch.name, "rb") as source:
                     source.seek(stored.offset if held else 0)
                     file.write(source.read(stored.size))
-
-
-def replace_copy(bucket: Bucket, config: RunConfig, files: Sequence[Stored]) -> None:
-    """Make a folder in our own cache hold these files and no others."""
-    fetch(bucket, config, files)
-    for folder in DOCUMENT_FOLDERS.values():
-        if (config.data_dir / folder / MANIFEST).exists():
-            mark_pruned(config.data_dir / folder)
-    wanted = {local_path(config, stored.name) for stored in files}
-    for path in config.run_dir.rglob("[!.]*"):
-        if path.is_file() and path not in wanted and path.name != PRUNED:
-            path.unlink(missing_ok=True)
 
 
 def _download(bucket: Bucket, stored: Stored, path: Path) -> None:
@@ -245,7 +237,7 @@ class Claim:
         return f"{WRITERS}{self.number:08d}-{self._token}.json"
 
     def take(self) -> None:
-        """Refuse while another writer lives, and wait out a dead one."""
+        """Refuses while another writer lives, and waits out a dead one."""
         key, record = newest_writer(self._bucket)
         if key != self.key:  # else an earlier try got this far
             self._wait_out(key, record)

@@ -73,7 +73,7 @@ class Uploader:
         return store.Claim(self._bucket)
 
     def start(self) -> None:
-        """Claim the backup and fetch what this folder lacks. Only a folder with checkpoints goes on without it."""
+        """Claims the backup and fetches what this folder lacks. Only a folder with checkpoints goes on without it."""
         self._spawn(self._send_files)
         self._spawn(self._repeat, "heartbeat", self._beat, store.EXPIRY_S / store.BEATS_PER_EXPIRY)
         self._spawn(self._repeat, "logs", self._send_logs, LOGS_EVERY_S)
@@ -92,7 +92,7 @@ class Uploader:
         self._write_status()
 
     def finish(self, patience_s: float) -> None:
-        """Wait until the backup is whole. Raises the last error after `patience_s` of nothing but failures."""
+        """Waits until the backup is whole. Raises the last error after `patience_s` of nothing but failures."""
         self._finishing.set()
         self._wake.set()
         deadline = time.monotonic() + patience_s
@@ -178,7 +178,7 @@ class Uploader:
 
     @contextlib.contextmanager
     def _outcome_noted(self, thread: str) -> Iterator[None]:
-        """Swallow any failure, and tell the user when the backup starts or stops failing."""
+        """Swallows any failure, and tells the user when the backup starts or stops failing."""
         error = None
         try:
             yield
@@ -217,7 +217,7 @@ class Uploader:
         notify.notify(self._config, text, {"event": "backup", "time": time.time(), "step": self._current.step})
 
     def _send_next(self, finishing: bool) -> bool:
-        """Send the part that matters most now: data, inputs, the newest checkpoint, results, older ones; if any."""
+        """Sends the part that matters most now: data, inputs, the newest checkpoint, results, older ones; if any."""
         config, live = self._config, []
         if self.data_is_ready:
             if self._send_if_changed(DATA, _data_records(config), ("tokenizer", "shards")):
@@ -235,11 +235,12 @@ class Uploader:
         return bool(older) and self._send_checkpoint(older[0], is_newest=False)
 
     def _send_if_changed(self, part: str, names: Sequence[str], with_manifests: Sequence[str] = ()) -> bool:
-        """Send the named files, and those that the manifests of the folders in `with_manifests` list."""
+        """Sends the named files, and those that the manifests of the folders in `with_manifests` list."""
         config = self._config
         look = [(name, (status := local_path(config, name).stat()).st_size, status.st_mtime_ns) for name in names]
         if not names or self._seen.get(part) == look:
             return False
+        self._claim.check()
         files = {name: describe(local_path(config, name)) for name in names}
         for folder in with_manifests:
             files |= {f"{folder}/{name}": entry for name, entry in listed_files(config.data_dir / folder).items()}
@@ -249,6 +250,7 @@ class Uploader:
 
     def _send_checkpoint(self, checkpoint: Any, is_newest: bool) -> bool:
         part = CHECKPOINTS + checkpoint.name
+        self._claim.check()  # first, or a bucket that is down would have the checkpoint read again and again
         try:
             with _pinned(checkpoint.path, self._config.run_dir / FOLDER / "uploading") as folder:
                 _checkpoints().Reader(_checkpoints().Checkpoint.open(folder), patience_s=1).verify()
@@ -279,7 +281,7 @@ class Uploader:
         return step == self._config.export.step or (every is not None and step % every == 0)
 
     def _upload(self, part: str, files: Mapping[str, FileEntry], path_of: Callable[[str], Path]) -> list[Stored]:
-        """Upload the files that the bucket lacks, with the manifests last."""
+        """Uploads the files that the bucket lacks, with the manifests last."""
         self._sent = {key: stored for key, stored in self._sent.items() if stored.name in files}
         held = {(s.name, s.checksum): s for s in self._current.parts.get(part, ()) if self._is_present(s)} | self._sent
         taken = self._current.objects | self._previous.objects
@@ -299,15 +301,14 @@ class Uploader:
             self._sent[name, entry.checksum] = Stored(name, key, entry.size, entry.checksum)
             return self._sent[name, entry.checksum]
 
-        self._claim.check()
-        manifests = sorted((name for name in files if Path(name).name == MANIFEST), key=lambda name: -name.count("/"))
+        manifests = store.manifests_among(files)
         return store.in_parallel(upload, sorted(files.keys() - set(manifests))) + [upload(name) for name in manifests]
 
     def _is_present(self, stored: Stored) -> bool:
         return self._present.get(stored.key) == stored.size
 
     def _commit(self, changes: Mapping[str, Sequence[Stored]], force: bool = False) -> None:
-        """Write a snapshot with these parts, an empty one for a part that goes, and with the logs as they are now."""
+        """Writes a snapshot with these parts, an empty one for a part that goes, and with the logs as they are now."""
         with self._committing:
             parts = {**self._current.parts, **changes, LOGS: self._upload_logs()}
             parts = {name: part for name, part in parts.items() if part}
@@ -342,7 +343,7 @@ class Uploader:
         return logs
 
     def _compare_with_bucket(self) -> bool:
-        """Delete what cut uploads left. Returns whether a part has lost an object, and is to be sent again."""
+        """Deletes what cut uploads left. Returns whether a part has lost an object, and is to be sent again."""
         with self._committing:
             self._claim.check()
             self._present = self._bucket.sizes()

@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
-import xxhash
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from ..buckets import is_url
 from ..console import warn
 from ..errors import UserError
-from ..files import digest_of
+from ..files import cache_folder, digest_of, is_url
 from ..manifest import MANIFEST
 from . import mds
 from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, read_vocabulary, source_of
 from .packing import Batch, Ints, Rows, Sample
-from .storage import Cache, ShardFile, default_folder, read_small, request_pages
+from .storage import Cache, ShardFile, read_small, request_pages
 
 if TYPE_CHECKING:
     from ..config import RunConfig
@@ -218,7 +216,7 @@ def open_shards(
 ) -> Shards:
     """Opens shards by their indexes alone. Other tools' shards also need `tokenizer` and `context`."""
     place = str(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
-    cache = Cache(Path(cache_dir or default_folder()), cache_limit)
+    cache = Cache(Path(cache_dir or cache_folder("shards")), cache_limit)
     manifest = _parse(f"{place}/{MANIFEST}", read_small(f"{place}/{MANIFEST}") or b"{}")
     if manifest.get("format") != SHARDS.name:
         return _open_foreign(place, tokenizer, context, cache)
@@ -260,7 +258,7 @@ def run_shards(config: "RunConfig") -> Shards:
 def _open_split(place: str, source: str, split: str, catalog: Catalog, cache: Cache) -> Split:
     folder = f"{place}/{source}/{split}"
     index = read_small(f"{folder}/{mds.INDEX}")
-    if index is None or xxhash.xxh3_128_hexdigest(index) != catalog.sources[source].indexes[split]:
+    if index is None or xxh3_128_hexdigest(index) != catalog.sources[source].indexes[split]:
         raise UserError(
             f"{folder}/{mds.INDEX} is missing, or is not the one that was committed. If `mallam pack` or "
             "`mallam push` was interrupted, run it again; otherwise delete the file and run `mallam pack`."

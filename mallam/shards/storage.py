@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,22 +22,14 @@ import numpy.typing as npt
 import xxhash
 import zstandard
 
-from ..buckets import is_url
 from ..errors import UserError
-from ..files import digest_of, sync
+from ..files import digest_of, is_url, sync
 from . import mds, remote
 
 # Python's own mmap keeps a file open for each map, and a global shuffle visits thousands of shards at once.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -72,13 +64,9 @@ def request_pages(view: npt.NDArray[np.uint8]) -> None:
 _SUFFIX = ".cached"
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mallam" / "shards"
-
-
 @dataclass(frozen=True)
 class Cache:
-    folder: Path = field(default_factory=default_folder)
+    folder: Path
     limit: int = 50 * 10**9
 
     def open(self, key: str, fill: Callable[[Path], None]) -> npt.NDArray[np.uint8]:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mallam import ray_runtime
-from mallam.buckets import is_url, open_bucket
+from mallam.buckets import open_bucket
 from mallam.config import RunConfig
 from mallam.config.load import validated
 from mallam.console import say, table
 from mallam.errors import RunError, UserError, nearest_hint
+from mallam.files import is_url
 from mallam.shards import run_shards, write_shards
 
 from ..engine.architecture import Shape, model_config

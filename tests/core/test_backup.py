@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from mallam import backup, buckets, pipeline, runlog
-from mallam.backup import store, upload
+from mallam.backup import store, upload, viewing
 from mallam.backup.store import BackupError
 from mallam.buckets import Unavailable, open_bucket
 from mallam.config import load_config
@@ -32,7 +32,7 @@ def quick(monkeypatch, tmp_path):
     for name, value in {"POLL_S": 0.01, "LOGS_EVERY_S": 0.05, "RETRY_S": 0}.items():
         monkeypatch.setattr(upload, name, value)
     monkeypatch.setattr(store, "EXPIRY_S", 2.0)
-    monkeypatch.setattr(backup, "VIEW_RETRY_S", 0)
+    monkeypatch.setattr(viewing, "RETRY_S", 0)
     monkeypatch.setattr(backup, "FINAL_PATIENCE_S", 10)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
@@ -135,6 +135,19 @@ def test_wrong_credentials_are_refused_before_any_work(machine, azure_bucket, az
     (run.file.parent / "news.jsonl").write_text('{"text": "Selamat pagi"}\n')
     assert "credentials" in cli("run", "-c", run.file, status=2).stderr
     assert not (run.dir / "documents").exists()
+
+
+def test_a_bucket_that_is_down_costs_no_reading_of_checkpoints(machine, outage, monkeypatch):
+    first, verified, verify = machine("first").pack().train(10), [], Reader.verify
+    with backup.session(first.config):
+        backup.data_is_ready(first.config)
+        monkeypatch.setattr(Reader, "verify", lambda self: verified.append(outage.is_set()) or verify(self))
+        wait_until(lambda: store.DATA in backup._uploaders[first.dir]._seen, 30)
+        outage.set()
+        first.save(20)
+        wait_until(lambda: "files" in backup._uploaders[first.dir]._errors, 30)
+        outage.clear()
+    assert verified == [False] and first.held().step == 20
 
 
 def test_a_cut_upload_counts_for_nothing_and_is_cleared_away(machine, place):
@@ -411,8 +424,9 @@ def test_on_end_runs_once_after_a_mistake_that_shows_after_training(machine, pla
     (ended := place.with_name("ended")).touch()
     first = machine("first", on_end=f"echo $MALLAM_OUTCOME >> {ended}").pack()
     stage = SimpleNamespace(check=lambda _: None, why_outdated=lambda _: "it has not run", run=refuse)
-    monkeypatch.setattr(pipeline, "stages_of", lambda *_: [name])
-    monkeypatch.setattr(pipeline, "stage", lambda _: stage)
+    finished = SimpleNamespace(check=lambda _: None, why_outdated=lambda _: None)
+    monkeypatch.setattr(pipeline, "stages_of", lambda *_: ["train", "finetune"])
+    monkeypatch.setattr(pipeline, "stage", lambda each: stage if each == name else finished)
     for _ in range(2):
         assert "chat 9,000" in cli("run", "-c", first.file, status=2).stderr
     assert ended.read_text() == outcomes
