@@ -2,8 +2,9 @@
 
 `mallam train` trains a small Mistral on one CPU worker, with a save every 20 steps: with no backup; against moto behind
 a proxy that passes a tenth of the bytes that the saves make; and with that proxy dropping all connections for a minute.
-Each is measured for 75 s, and speed is the mean time from step to step, saves included. Memory is the peak of the
-command's own process, which uploads. Disk is the peak of the run folder, with a hard-linked file counted once.
+Speed is the mean time from step to step in that minute, saves included. The next 15 s are shown apart: the backup then
+catches up at full speed, and moto and the proxy work on training's cores. Memory is the peak of the command's own
+process, which uploads. Disk is the peak of the run folder, with a hard-linked file counted once.
 """
 
 import contextlib
@@ -81,6 +82,7 @@ def _bucket() -> Iterator[_Link]:
 @dataclass(frozen=True)
 class _Run:
     step_s: float
+    later_step_s: float
     memory: int
     disk: int
     checkpoint_bytes: int
@@ -94,6 +96,11 @@ def _disk(folder: Path) -> int:
                 status = Path(parent, name).stat()
                 sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
+
+
+def _step_s(folder: Path, start: float, stop: float) -> float:
+    times = [row["time"] for row in runlog.read_metrics(folder) if start <= row["time"] <= stop]
+    return (stop - start) if len(times) < 2 else (times[-1] - times[0]) / (len(times) - 1)
 
 
 def _train(bench: Bench, name: str, link: _Link, bytes_per_s: float | None = None, down: bool = False) -> _Run:
@@ -126,8 +133,8 @@ def _train(bench: Bench, name: str, link: _Link, bytes_per_s: float | None = Non
     last = [event for event in runlog.read_events(folder) if event["event"] == "save"][-1]
     if process.returncode or (backup and read_snapshot(open_bucket(backup)).step != last["step"]):
         raise RuntimeError(f"The run '{name}' failed, or its last save is not in the backup.")
-    times = [row["time"] for row in runlog.read_metrics(folder) if began <= row["time"] <= began + seconds]
-    return _Run((times[-1] - times[0]) / (len(times) - 1), memory, disk, last["bytes"])
+    steps = _step_s(folder, began, began + 0.8 * seconds), _step_s(folder, began + 0.8 * seconds, began + seconds)
+    return _Run(*steps, memory, disk, last["bytes"])
 
 
 def run(bench: Bench) -> list[Figure]:
@@ -158,4 +165,5 @@ def run(bench: Bench) -> list[Figure]:
                 note=f"of {alone.checkpoint_bytes / 1e6:.0f} MB",
             ),
         ]
-    return figures
+    catching_up = runs["down for a minute"].later_step_s / alone.step_s
+    return [*figures, Figure("Time of a step, as it catches up", catching_up, "x")]
