@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from tokenizers import pre_tokenizers
 
 from mallam.batching import in_groups
 from mallam.documents import Texts, arrow_array, text_bytes, utf8_buffers, utf8_texts
@@ -35,11 +36,8 @@ class FastEncoder:
     Raises ImportError where it is missing, and whatever it raises for a tokenizer that it refuses.
     """
 
-    def __init__(self, definition: str) -> None:
-        parsed: dict[str, Any] = json.loads(definition)
-        # Without the special tokens, their spellings in a document stay text.
-        parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
-        self._definition = json.dumps(parsed)
+    def __init__(self, reference: Encoder) -> None:
+        self._reference, self._definition = reference, _for_gigatoken(reference)
         self._tokenizer = self._build()
         self._bytes_since_look = 0
         self._settled_size: int | None = None
@@ -53,7 +51,14 @@ class FastEncoder:
         batch = awkward.Array(ListOffsetArray(awkward.index.Index64(offsets), NumpyArray(data)))
         lists = self._tokenizer.encode_batch(batch, parallel=False).layout
         bounds = np.asarray(lists.offsets, np.int64)
-        return np.asarray(lists.content.data)[bounds[0] : bounds[-1]], np.diff(bounds)
+        ids, bounds = np.asarray(lists.content.data)[bounds[0] : bounds[-1]], bounds - bounds[0]
+        if ids.max(initial=0) < (size := self._reference.vocabulary.size):
+            return ids, np.diff(bounds)
+        runs = np.split(ids, bounds[1:-1])
+        for at in np.unique(bounds.searchsorted(np.flatnonzero(ids >= size), "right") - 1):
+            text = data[offsets[at] : offsets[at + 1]].tobytes().decode()
+            runs[at] = np.array(self._reference.encode([text])[0], ids.dtype)
+        return np.concatenate(runs), np.array([len(run) for run in runs], np.int64)
 
     def _build(self) -> Any:
         import gigatoken
@@ -72,6 +77,18 @@ class FastEncoder:
             self._tokenizer = self._build()
 
 
+def _for_gigatoken(reference: Encoder) -> str:
+    """Rewrites tokenizer.json in terms that gigatoken accepts."""
+    parsed: dict[str, Any] = json.loads(reference.definition)
+    # Without the special tokens, their spellings in a document stay text.
+    parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
+    if '"ByteLevel"' in json.dumps(parsed["pre_tokenizer"]):
+        # SmolLM2 lacks 21 bytes. They get ids past the vocabulary, and the reference encodes a document that has one.
+        missing = sorted(set(pre_tokenizers.ByteLevel.alphabet()).difference(parsed["model"]["vocab"]))
+        parsed["model"]["vocab"] |= {byte: number for number, byte in enumerate(missing, reference.vocabulary.size)}
+    return json.dumps(parsed)
+
+
 def _resident_bytes() -> int:
     import psutil
 
@@ -86,7 +103,7 @@ class TableEncoder:
         self._dtype = token_dtype(self.reference.vocabulary.size)
         self._unusable: str | None
         try:
-            self._fast = FastEncoder(self.reference.definition)
+            self._fast = FastEncoder(self.reference)
             self._unusable = None if self._same(PROBES) else _DIFFERS
         except ImportError:
             self._unusable = "it is not installed"

@@ -129,7 +129,7 @@ def test_the_fast_encoder_is_built_anew_only_when_memory_has_grown(tokenizer, mo
     sizes = iter([500 << 20, 600 << 20, 700 << 20, 550 << 20])
     monkeypatch.setattr(encoding, "_resident_bytes", lambda: next(sizes))
     monkeypatch.setattr(encoding, "_BYTES_BETWEEN_LOOKS", 1)
-    encoder = encoding.FastEncoder((tokenizer / "tokenizer.json").read_text())
+    encoder = encoding.FastEncoder(Encoder(tokenizer))
     used, results = [encoder._tokenizer], set()
     for _ in range(4):
         results.add(encoder(texts("ms", 3))[0].tobytes())
@@ -298,3 +298,16 @@ def test_better_documents_are_packed_more_often_and_held_out_ones_once(run_file,
     assert counts[0].held_out == counts[1].held_out
     corpus = find_corpus(load_config(run_file))
     assert (corpus.unique_tokens["news"], corpus.tokens["news"]) == (counts[0].train.tokens, counts[1].train.tokens)
+
+
+def test_the_fast_encoder_serves_a_tokenizer_that_lacks_some_bytes_as_smollm2_does(tmp_path, tokenizer):
+    folder = shutil.copytree(tokenizer, tmp_path / "tokenizer")
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    for byte, other in (("Ą", "<unused0>"), ("ñ", "<unused1>")):  # 0x04 and 0xF1
+        definition["model"]["vocab"][other] = definition["model"]["vocab"].pop(byte)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    encoder = encoding.TableEncoder(folder)
+    assert encoder._unusable is None
+    assert encoder._same(["", "\x04", *texts("ms", 2), "..\x04.. \U00050000", "", "ya", "\x04a"])
+    encoder.reference.encode = lambda _: pytest.fail("an ordinary document took the slow way")
+    encoder._fast(texts("ms", 2))
