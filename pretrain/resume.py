@@ -25,6 +25,7 @@ RECIPE: dict[str, Any] = {
     "steps": 1000,
     "global_batch": 32,
     "final_lr_ratio": 0.0,
+    "embedding_warmup_steps": 0,
     "weight_decay": 0.1,
     "betas": [0.9, 0.95],
     "eps": 1e-8,

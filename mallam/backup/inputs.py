@@ -13,9 +13,12 @@ PREFIX = ".backup/inputs/"
 
 def named(config: RunConfig) -> dict[str, Path]:
     """Each file, folder or pattern in the run file, by its folder in the backup."""
-    base = config.model.init_from
+    base, twin = (
+        None if path and downloaded_name(path) else path
+        for path in (config.model.init_from, config.export.instruct_twin)
+    )
     keys = {
-        "model": [base if base and not downloaded_name(base) else None, config.finetune.base],
+        "model": [base, config.finetune.base, twin],
         "tasks": config.eval.tasks,
         "chats": config.finetune.data,
     }

@@ -62,6 +62,9 @@ class ExportConfig(Section):
     """The type of the stored weights; `auto` is the one in which the model computed while training."""
     shard_size: Annotated[Size, Field(gt=0)] = 500_000_000
     """The most weight in one safetensors file, and so in memory, unless a single tensor is larger."""
+    instruct_twin: ConfigPath | None = None
+    """The chat model that was tuned from `model.init_from`, as a folder or hf://owner/name. Its difference from that
+    base is added to the exported weights, which then chat by its template."""
     name: str | None = None
     """The title of the model card; by default the name of `run_dir`."""
     description: str | None = None

@@ -1,7 +1,7 @@
 """The whole run file."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -76,11 +76,22 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _base_from_the_hub(cls, value: Any) -> Any:
-        """Replaces an hf:// name in `model.init_from` by the folder that it is downloaded to."""
-        model = value.get("model") if isinstance(value, dict) else None
-        base = model.get("init_from") if isinstance(model, dict) else None
-        if isinstance(base, str) and base.startswith(HUB_PREFIX) and isinstance(name := folder_or_hub_name(base), str):
-            data_dir = resolve_path(value.get("data_dir") or value.get("run_dir") or ".")
-            return {**value, "model": {**value["model"], "init_from": download_folder(data_dir, name)}}
+    def _models_from_the_hub(cls, value: Any) -> Any:
+        """Replaces the hf:// name of a base or its twin by the folder that it is downloaded to."""
+        for section, key in (("model", "init_from"), ("export", "instruct_twin")):
+            keys = value.get(section) if isinstance(value, dict) else None
+            given = keys.get(key) if isinstance(keys, dict) else None
+            if (
+                isinstance(given, str)
+                and given.startswith(HUB_PREFIX)
+                and isinstance(name := folder_or_hub_name(given), str)
+            ):
+                data_dir = resolve_path(value.get("data_dir") or value.get("run_dir") or ".")
+                value = {**value, section: {**value[section], key: download_folder(data_dir, name)}}
         return value
+
+    @model_validator(mode="after")
+    def _twin_has_a_base(self) -> Self:
+        if self.export.instruct_twin and not self.model.init_from:
+            raise ValueError("export.instruct_twin needs the base that it was tuned from in model.init_from")
+        return self

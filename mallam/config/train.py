@@ -179,6 +179,8 @@ class RecipeConfig(Section):
     """The rate over time: warm-up, stable, decay (which auto picks), cosine, or DeepSpeed's WarmupDecayLR."""
     warmup_steps: NonNegativeInt | Auto = "auto"
     """Steps over which the rate rises; auto is 10 to 2,000 by the model's size, whatever the run's length."""
+    embedding_warmup_steps: NonNegativeInt = 0
+    """The first steps, in which only the embeddings of tokens added to a base are trained, at ten times the rate."""
     decay_steps: NonNegativeInt | Auto = "auto"
     """For wsd, the last steps, over which the rate falls in a line; auto is 40% of the run."""
     final_lr_ratio: float = Field(default=0.0, ge=0, le=1)
@@ -412,3 +414,5 @@ class PlanConfig(Section):
     """Of a GB in the `backup` for a month; by default about that of a cloud's standard bucket, in USD."""
     bytes_per_token: PositiveFloat = 3.85
     """The bytes of text for each token, which sizes the stages before packing."""
+    base_tokens: Annotated[Count, Field(ge=0)] = 10**9
+    """For `--budget`: what an open model already knows, as so many tokens of your own text. It is a guess."""

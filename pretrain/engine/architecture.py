@@ -232,7 +232,7 @@ def check_base(config: RunConfig) -> None:
             "Set tokenizer.use to the same folder or name."
         )
     download_base(base, with_weights=True)
-    _check_weights(base, shape)
+    check_weights(base, shape)
     if makes_shards:
         added_tokens(base, present if use is None else Path(use))
 
@@ -289,7 +289,7 @@ def added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, str]:
     )
 
 
-def _check_weights(folder: Path, shape: Shape) -> None:
+def check_weights(folder: Path, shape: Shape) -> None:
     """Reads the safetensors headers, which shows a file that was cut short and a config.json of other weights."""
     from safetensors import SafetensorError, safe_open
 

@@ -21,9 +21,10 @@ from mallam.errors import RunError, UserError
 from .architecture import Shape, download_base, model_config
 from .estimates import Job, estimate_memory
 from .group import from_all_ranks, host_group, keep_freed_memory, peak_memory, smallest_device, start_process_group
-from .model import PretrainedWeights, build_network, forget_compiled_graphs, random_weights
+from .model import build_network, forget_compiled_graphs, random_weights
 from .optimizer import ShardedOptimizer, Update
 from .passes import Batch, RankRows
+from .pretrained import EmbeddingWarmup, PretrainedWeights, pieces_of_added_tokens
 from .recipe import choose_recipe
 from .timing import StepTimer
 from .tuning import FitRecord, choose_tuning, communication_advice, headroom, memory_advice, refit, refuse_hopeless
@@ -107,8 +108,12 @@ class Engine:
         if not math.isfinite(norm):
             self.discard()
             return
-        self._finish_step(Update(lr, min(1.0, clip / (norm + 1e-6)) if clip else 1.0, self._updates + 1))
-        self._updates += 1
+        number, scale = self._updates + 1, min(1.0, clip / (norm + 1e-6)) if clip else 1.0
+        self._finish_step(Update(lr * self._warmup.rate_factor(number), scale, number))
+        if number <= self._warmup.steps:
+            self._warmup.move_rows(self.state(), lr, number)
+            self._zero.publish_weights()
+        self._updates = number
 
     def discard(self) -> None:
         """Drops the gradients, if there are any. Weights and optimizer stay as they were."""
@@ -182,14 +187,17 @@ class Engine:
         self._zero = Zero(network, self._optimizer, settings, self._timer)
         self._optimizer.attach(self._zero.partitions, self.device, network.lm_head.weight.dtype, self._timer)
         first_weights: Callable[[Slice], Tensor]
-        if config.model.init_from is not None:
-            download_base(config.model.init_from, with_weights=True)
-            first_weights = PretrainedWeights(config.model.init_from, config.data_dir / "tokenizer").read
+        added = {}
+        if (base := config.model.init_from) is not None:
+            download_base(base, with_weights=True)
+            added = pieces_of_added_tokens(base, config.data_dir / "tokenizer")
+            first_weights = PretrainedWeights(base, added).read
         else:
             first_weights = functools.partial(random_weights, seed=config.seed, std=config.model.init_std)
         for part in self._zero.weights():
             part.tensor.copy_(first_weights(part))
         self._zero.publish_weights()
+        self._warmup = EmbeddingWarmup(self._train, added, self._recipe.warmup_steps)
 
     def _choose_micro_batch(self, record: FitRecord, underestimate: float | None) -> None:
         """Takes the recorded size, or else the corrected estimate's, or else finds one by trials."""

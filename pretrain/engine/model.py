@@ -1,24 +1,17 @@
-"""transformers' model with our attention and loss plugged in, and its first weights. The parameters are stock."""
+"""transformers' model with our attention and loss plugged in, and a new one's weights. The parameters are stock."""
 
 import functools
 import hashlib
 import math
-import pickle
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from mallam.errors import UserError
-
-from .architecture import added_tokens, check_tensor, weight_files
 from .estimates import Tuning
 from .kernels import LossHead, document_boundaries, register_attention
 from .passes import Pass
@@ -26,7 +19,6 @@ from .zero import Slice
 
 _VALUES_A_SEED = 2**16
 _MOST_GRAPHS = 64
-_TOKEN_MATRICES = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 class Network(nn.Module):
@@ -100,60 +92,3 @@ def random_weights(wanted: Slice, seed: int, std: float) -> Tensor:
         digest = hashlib.sha256(f"{seed}/{wanted.name}/{number}".encode()).digest()
         block.normal_(std=std, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7])))
     return blocks.flatten()[skipped : skipped + size]
-
-
-class PretrainedWeights:
-    """Reads slices of a Hugging Face folder's tensors, so that no rank loads more than its partition."""
-
-    def __init__(self, folder: Path, tokenizer_dir: Path) -> None:
-        self._folder = folder
-        self._pieces = _pieces_of_added_tokens(folder, tokenizer_dir)
-        self._tensors: dict[str, Any] = {}
-        for file in weight_files(folder):
-            try:
-                self._tensors |= _mapped_tensors(file)
-            except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-                raise UserError(f"model.init_from: cannot read {file} ({error}). Download it again.") from error
-
-    def read(self, wanted: Slice) -> Tensor:
-        stored: Any = self._tensors.get(wanted.name)
-        shape: Any = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
-        has_tokens = shape is not None and wanted.name in _TOKEN_MATRICES
-        if has_tokens and shape[0] < wanted.shape[0] and not self._pieces:
-            raise UserError(
-                f"The shards use {wanted.shape[0]} tokens, but the model in {self._folder} knows only {shape[0]}. "
-                "Pack the data with that model's own tokenizer."
-            )
-        grown = (max(shape[0], wanted.shape[0]), *shape[1:]) if has_tokens else shape
-        check_tensor(self._folder, wanted.name, grown, wanted.shape)
-        width, size = math.prod(wanted.shape[1:]), len(wanted.tensor)
-        first, skipped = divmod(wanted.start, width)
-        numbers = range(first, first + math.ceil((skipped + size) / width))
-        rows: Tensor = self._token_rows(stored, shape[0], numbers) if has_tokens else stored[first : numbers.stop]
-        return rows.flatten()[skipped : skipped + size]
-
-    def _token_rows(self, stored: Any, known: int, numbers: range) -> Tensor:
-        """Starts each added token from the mean of its old pieces, or with none, from the mean of the first tokens."""
-        rows: Tensor = stored[: min(known, 1024)].float().mean(0).repeat(len(numbers), 1)
-        if numbers.start < known:
-            old = stored[numbers.start : min(numbers.stop, known)]
-            rows[: len(old)] = old
-        for number, pieces in self._pieces.items():
-            if pieces and number in numbers:
-                rows[number - numbers.start] = torch.cat([stored[each : each + 1] for each in pieces]).float().mean(0)
-        return rows
-
-
-def _pieces_of_added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, list[int]]:
-    if not (tokens := added_tokens(base, tokenizer_dir)):
-        return {}
-    splitter = Tokenizer.from_file(str(base / "tokenizer.json")).model
-    return {number: [piece.id for piece in splitter.tokenize(token)] for number, token in tokens.items()}
-
-
-def _mapped_tensors(file: Path) -> dict[str, Any]:
-    if file.suffix != ".safetensors":
-        return dict(torch.load(file, map_location="cpu", mmap=True, weights_only=True))
-    opened: Any = safe_open(file, framework="pt")
-    names = opened.keys()
-    return {name: opened.get_slice(name) for name in names}

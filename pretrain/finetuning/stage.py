@@ -123,7 +123,7 @@ def tuning_run(config: RunConfig) -> RunConfig:
     sequences = sum(source.train.samples for source in catalog.sources.values())
     name = config.export.name or config.run_dir.name
     # For a continued run, these keys describe its own base, and not the model that is tuned.
-    own_base = {"base_name": None, "base_license": None} if config.model.init_from else {}
+    own_base = dict.fromkeys(("base_name", "base_license", "instruct_twin")) if config.model.init_from else {}
     return config.model_copy(
         update={
             "run_dir": folder,
@@ -220,7 +220,7 @@ def _fingerprint(config: RunConfig) -> Fingerprint:
     settings = config.finetune.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_TO_CHANGE)
     chats = content_checksums([file.path for file in find_files(config.finetune.data)], folder / ".chats.json")
     if ours := read_export(base):
-        weights = str(ours.details["checkpoint"])
+        weights = ours.digest if "twin" in ours.details else str(ours.details["checkpoint"])
     else:
         weights = digest_of(content_checksums([*weight_files(base), *tokenizer_files(base)], folder / ".base.json"))
     inputs = {"the base model": weights, "finetune.data": digest_of(chats)}

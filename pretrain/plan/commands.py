@@ -1,18 +1,20 @@
 """`mallam plan`: the command and its tables."""
 
 import json
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from mallam.config import RunConfig
 from mallam.config.train import PlanConfig
 from mallam.console import human_bytes, human_seconds, say, table, warn
 from mallam.options import ConfigOption, SetOption, run_config
 
 from ..engine.estimates import GIB, GPUS
+from .budget import MOST_EPOCHS, Comparison, Option, compare_options
 from .cost import HOUR
-from .estimate import MOST_EPOCHS, Option, Plan, best_option, compare_sizes, find_corpus, make_plan
+from .estimate import MOST_USEFUL_EPOCHS, Plan, find_corpus, make_plan
 
 
 def plan(
@@ -21,7 +23,7 @@ def plan(
     gpu: Annotated[str | None, typer.Option(help="The GPU to plan for (plan.gpu).")] = None,
     price: Annotated[float | None, typer.Option(help="Of a GPU for an hour (train.price_per_gpu_hour).")] = None,
     link: Annotated[float | None, typer.Option(help="Gb/s between nodes (plan.link_gbps).")] = None,
-    budget: Annotated[float | None, typer.Option(help="Compare the model sizes that this sum trains.")] = None,
+    budget: Annotated[float | None, typer.Option(help="Compare the new and open models that this sum trains.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Estimate a run's tokens, memory, disk, hours and cost, before any GPU is rented."""
@@ -30,14 +32,15 @@ def plan(
     settings = run_config(config, [*(set_ or ()), *overrides])
     corpus = find_corpus(settings)
     result = make_plan(settings, corpus)
-    options = [] if budget is None else compare_sizes(settings, corpus, budget)
+    options = None if budget is None else compare_options(settings, corpus, budget)
     if as_json:
-        extras = {"memory_bytes": result.memory.total, "sizes": [asdict(option) for option in options]}
+        extras = {"memory_bytes": result.memory.total} | (asdict(options) if options else {"sizes": []})
         say(json.dumps(asdict(result) | extras, indent=1))
         return
     _print_plan(result, settings.plan)
-    if budget is not None:
-        _print_options(options, budget)
+    if options:
+        say(f"\nWhat {budget:,.2f} buys")
+        _print_options(options, settings)
     for warning in result.warnings:
         warn(warning)
 
@@ -57,18 +60,26 @@ def _print_plan(plan: Plan, assumed: PlanConfig) -> None:
     _print_time(plan, assumed.mfu)
 
 
-def _print_options(options: list[Option], budget: float) -> None:
-    best = best_option(options)
-    say(f"\nWhat {budget:,.2f} buys, in at most {MOST_EPOCHS} epochs")
-    rows = [(*astuple(option), "best" if option is best else _obstacle(option)) for option in options]
-    table(["model", "parameters", "steps", "tokens", "epochs", "hours", "cost", "predicted loss", ""], rows)
-    say("The loss comes from a scaling law fitted on other text. Use it to rank the sizes, not as a promise.")
+def _print_options(options: Comparison, config: RunConfig) -> None:
+    def row(each: Option) -> tuple[object, ...]:
+        verdict = (
+            "best" if each is options.best else "over budget" if not each.steps else "does not fit" * (not each.fits)
+        )
+        return (*(value for key, value in asdict(each).items() if key != "fits"), verdict)
 
-
-def _obstacle(option: Option) -> str:
-    if option.predicted_loss is not None:
-        return ""
-    return "does not fit" if option.steps else "over budget"
+    columns = ["parameters", "steps", "tokens", "epochs", "hours", "cost", "predicted loss", ""]
+    table([f"from scratch, to {MOST_EPOCHS} epochs", *columns], list(map(row, options.sizes)))
+    say()
+    table([f"continued, to {MOST_USEFUL_EPOCHS} epochs", *columns], list(map(row, options.continued)))
+    say("\nThe loss comes from a scaling law fitted on other text. Use it to rank the models, not as a promise.")
+    assumed = config.plan
+    say(f"It assumes that what a base knows is worth {assumed.base_tokens:,} tokens of your text (plan.base_tokens),")
+    if config.model.init_from:
+        say(f"and that a new model's own tokenizer takes at least {assumed.bytes_per_token:g} bytes a token.")
+    else:
+        say("and that an open model has a preset's shape and splits your text as well as your own tokenizer.")
+    if options.break_even_tokens:
+        say(f"Continuing wins if the base is worth at least {options.break_even_tokens:,} tokens.")
 
 
 def _print_memory(plan: Plan) -> None:

@@ -13,7 +13,7 @@ from mallam.config import RunConfig
 from mallam.console import human_seconds, printable, say, warn
 from mallam.files import describe, digest_of, read_json, write_json, write_text
 from mallam.folders import DOCUMENT_FOLDERS
-from mallam.hub_names import HUB_NAME, downloaded_name
+from mallam.hub_names import HUB_NAME
 from mallam.languages import CODE, UNKNOWN
 from mallam.ledger import Ledger, SourceFolder, committed_sources
 from mallam.shards.catalog import read_catalog, source_of
@@ -21,7 +21,7 @@ from mallam.shards.catalog import read_catalog, source_of
 from ..checkpoints import Checkpoint
 from ..evaluation import results
 from ..evaluation.results import Results
-from .models import CARD, checkpoint_id, read_chats_manifest, read_export
+from .models import CARD, checkpoint_id, model_name, read_chats_manifest, read_export
 
 _STAMP = ".card.json"
 _MARKUP = re.compile(r"[\\`*\[\]<>|&]|(?<!\w)_|_(?!\w)")
@@ -110,6 +110,7 @@ def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str,
         "parameters": sum(map(math.prod, checkpoint.weights.values())),
         "precision": exported.details["precision"],
         "tuned": chats is not None,
+        "twin": exported.details.get("twin"),
         "base": _base(config, chats is not None),
         "sources": sources,
         "ledgers": {"reading the chats": Ledger(**chats.details["ledger"])} if chats else ledgers,
@@ -127,7 +128,8 @@ def _scores(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> Results:
     """The scores of these weights, under a name that is no path, and the base's on the same text."""
     run_dir = config.run_dir.parent if read_chats_manifest(config.run_dir) else config.run_dir
     stored, exported = Results.read(run_dir / results.FOLDER), read_export(folder)
-    own = stored.of_model({checkpoint_id(checkpoint), exported.digest if exported else ""}, f"step {checkpoint.step}")
+    same = exported.digest if exported and "twin" not in exported.details else ""
+    own = stored.of_model({checkpoint_id(checkpoint), same}, f"step {checkpoint.step}")
     return own.with_base_from(stored) if run_dir == config.run_dir else own
 
 
@@ -143,9 +145,10 @@ def _base(config: RunConfig, tuned: bool) -> dict[str, Any] | None:
         fields = dict(yaml.safe_load(front[1])) if front else {}
     except (yaml.YAMLError, TypeError, ValueError):
         fields = {}
-    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", folder.as_posix())  # the Hub client's layout
-    found = "/".join(cached.groups()) if cached else title[1].replace("\\", "") if ours and title else folder.name
-    name = config.export.base_name or downloaded_name(folder) or found
+    name = model_name(folder)
+    if ours and title and name == folder.name:
+        name = title[1].replace("\\", "")
+    name = config.export.base_name or name
     return {
         "name": name,
         "on_hub": bool(HUB_NAME.fullmatch(name)),

@@ -54,7 +54,7 @@ def check_architecture(config: dict[str, Any]) -> None:
 
 
 @torch.inference_mode()
-def write_gguf(folder: Path, path: Path, name: str, tokenizer: GgufTokenizer, bits: int) -> int:
+def write_gguf(folder: Path, path: Path, name: str, bits: int) -> int:
     """Converts one tensor at a time, and reads the file back before it is kept. Returns its context."""
     quiet_transformers()
     network = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
@@ -71,7 +71,8 @@ def write_gguf(folder: Path, path: Path, name: str, tokenizer: GgufTokenizer, bi
         writer.add_file_type(_FILE_TYPES[chosen])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         context = _add_settings(writer, config, read_json(folder / "tokenizer_config.json")["model_max_length"])
-        tokenizer.add_to(writer, config["vocab_size"], read_json(folder / "generation_config.json")["eos_token_id"])
+        end_ids = read_json(folder / "generation_config.json")["eos_token_id"]
+        GgufTokenizer(folder).add_to(writer, config["vocab_size"], end_ids)
         for tensor, values in _tensors(network, architecture):
             kind = stored_as(values.shape)
             size = int(np.prod(gguf.quant_shape_to_byte_shape(values.shape, kind)))

@@ -43,8 +43,7 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class GgufTokenizer:
-    def __init__(self, folder: Path, texts: Sequence[str]) -> None:
-        """Raises UserError unless llama.cpp would give the same ids for `texts` and for every token's own text."""
+    def __init__(self, folder: Path) -> None:
         self._encoder = Encoder(folder)
         self._stock = AutoTokenizer.from_pretrained(folder)
         definition = json.loads(self._encoder.definition)
@@ -56,7 +55,6 @@ class GgufTokenizer:
         self._is_sentencepiece = bool(model.get("byte_fallback"))
         self._adds_space = self._encoder.tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
         self._pre_tokenizer = "default" if self._is_sentencepiece else self._nearest_pre_tokenizer()
-        self._refuse_other_ids([*self._token_texts(), _TELLING_TEXT, *texts])
 
     def add_to(self, writer: gguf.GGUFWriter, rows: int, end_ids: int | list[int]) -> None:
         """`rows` is the size of the embedding, which may be padded. The last of `end_ids` ends a chat's turn."""
@@ -126,7 +124,9 @@ class GgufTokenizer:
         ids = [[id] for id in self._vocabulary.values() if id not in self._added]
         return (f"a\n{text}" for text in self._encoder.tokenizer.decode_batch(ids) if "\ufffd" not in text)
 
-    def _refuse_other_ids(self, texts: Sequence[str]) -> None:
+    def check(self, texts: Sequence[str]) -> None:
+        """Raises UserError unless llama.cpp would give the same ids for `texts` and for every token's own text."""
+        texts = [*self._token_texts(), _TELLING_TEXT, *texts]
         # Two differences are not held against a tokenizer: llama.cpp composes no accents, and reads ▁ as a space.
         texts = [unicodedata.normalize("NFC", text).replace("▁", "_") for text in texts]
         rebuilt = self._as_llama_cpp()

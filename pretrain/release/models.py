@@ -1,6 +1,7 @@
 """Finds the model that a user names, and the runs that trained it. Nothing heavy is imported."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from mallam.config import RunConfig, load_config
 from mallam.config.load import SAVED_CONFIG
 from mallam.errors import UserError
 from mallam.files import describe, digest_of, expand_home
-from mallam.hub_names import existing_folder_or_hub_name
+from mallam.hub_names import downloaded_name, existing_folder_or_hub_name
 from mallam.manifest import Format, Manifest, read_manifest
 from mallam.shards import read_catalog
 from mallam.shards.catalog import read_vocabulary
@@ -73,6 +74,12 @@ def base_model(config: RunConfig) -> ModelRef | None:
         return None
     tokenizer = folder if tokenizer_files(folder) else config.data_dir / "tokenizer"
     return replace(find_model(folder), name=BASE, tokenizer=str(tokenizer))
+
+
+def model_name(folder: Path) -> str:
+    """The Hub name of a model that mallam or the Hub's client downloaded, and else its folder's name."""
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", folder.as_posix())
+    return downloaded_name(folder) or ("/".join(cached.groups()) if cached else folder.name)
 
 
 def stored_run(run_dir: Path) -> RunConfig | None:

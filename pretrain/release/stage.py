@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from mallam import manifest
 from mallam.config import RunConfig
 from mallam.console import human_bytes, say, warn
 from mallam.errors import UserError
-from mallam.files import content_checksums, describe, expand_home, read_json, remove_partials, write_json
+from mallam.files import content_checksums, describe, digest_of, expand_home, read_json, remove_partials, write_json
+from mallam.hub_names import downloaded_name
 from mallam.lease import Lease
 from mallam.manifest import MANIFEST, Fingerprint
 from mallam.output import Output
@@ -22,6 +23,7 @@ from .models import (
     MODEL,
     checkpoint_id,
     chosen_checkpoint,
+    model_name,
     read_chats_manifest,
     read_export,
     tokenizer_files,
@@ -29,14 +31,15 @@ from .models import (
     weight_paths,
 )
 
-if TYPE_CHECKING:
-    from .gguf_tokenizer import GgufTokenizer
-
 GGUF, MODELFILE, _GGUF_RECORD = "model.gguf", "Modelfile", ".gguf.json"
 
 
 def check(config: RunConfig) -> None:
     _refuse_foreign_folder(config.run_dir / MODEL)
+    if config.export.instruct_twin and why_outdated(config):
+        from .twin import Twin
+
+        Twin(config)  # for its errors
 
 
 def why_outdated(config: RunConfig) -> str | None:
@@ -84,7 +87,8 @@ def export(
     if folder == config.model.init_from:
         raise UserError(f"{folder} is the model that this run continues. Export to another folder.")
     gguf = gguf or _gguf_record(folder).get("bits")
-    gguf_tokenizer = _check_gguf(config, chosen, folder) if gguf else None
+    if gguf:
+        _check_gguf(config, chosen, folder)
     with Lease(folder) as lease:
         outdated = manifest.why_outdated(folder, EXPORT, _fingerprint(config, chosen))
         if not outdated and (outdated := _damage(folder, lambda paths: [describe(path).checksum for path in paths])):
@@ -94,9 +98,9 @@ def export(
         if card.why_outdated(config, chosen, folder):
             lease.check()
             card.write(config, chosen, folder)
-        if gguf and gguf_tokenizer:
+        if gguf:
             lease.check()
-            _write_gguf(config, folder, gguf_tokenizer, gguf)
+            _write_gguf(config, folder, gguf)
     return folder
 
 
@@ -114,7 +118,7 @@ def _why_gguf_outdated(folder: Path) -> str | None:
     return f"{GGUF} is of other weights" if record and written and record["model"] != written.digest else None
 
 
-def _check_gguf(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> "GgufTokenizer":
+def _check_gguf(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> None:
     from mallam.shards import held_out_documents, run_shards
 
     from .gguf_file import check_architecture
@@ -125,10 +129,10 @@ def _check_gguf(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> "Ggu
     check_architecture(checkpoint.model_config)
     shards = run_shards(config) if read_catalog(config.data_dir / "shards") else None
     held_out = [held_out_documents(shards, name)["text"].to_pylist() for name in shards.sources] if shards else []
-    return GgufTokenizer(config.data_dir / "tokenizer", [text for texts in held_out for text in texts])
+    GgufTokenizer(config.data_dir / "tokenizer").check([text for texts in held_out for text in texts])
 
 
-def _write_gguf(config: RunConfig, folder: Path, tokenizer: "GgufTokenizer", bits: int) -> None:
+def _write_gguf(config: RunConfig, folder: Path, bits: int) -> None:
     from .gguf_file import modelfile, write_gguf
 
     written, path = read_export(folder), folder / GGUF
@@ -140,7 +144,7 @@ def _write_gguf(config: RunConfig, folder: Path, tokenizer: "GgufTokenizer", bit
     # Recorded first as out of date, so that a kill leaves no file that looks like the user's.
     write_json(folder / _GGUF_RECORD, last | {"model": None, "bits": bits})
     remove_partials(path)
-    context = write_gguf(folder, path, config.export.name or config.run_dir.name, tokenizer, bits)
+    context = write_gguf(folder, path, config.export.name or config.run_dir.name, bits)
     say(f"Wrote {path} ({human_bytes(path.stat().st_size)})")
     text = modelfile(folder, GGUF, context, written.details["tuned"])
     recipe = card.write_unless_edited(folder / MODELFILE, text, last.get("modelfile"))
@@ -148,17 +152,20 @@ def _write_gguf(config: RunConfig, folder: Path, tokenizer: "GgufTokenizer", bit
 
 
 def _write_weights(config: RunConfig, checkpoint: Checkpoint, tokenizer_dir: Path, lease: Lease) -> None:
+    from .twin import Twin
     from .weights import write_model
 
-    settings, tuned = config.export, read_chats_manifest(config.run_dir) is not None
+    settings, twin = config.export, Twin(config) if config.export.instruct_twin else None
+    tuned = bool(twin or read_chats_manifest(config.run_dir))
     precision = checkpoint.manifest["precision"] if settings.precision == "auto" else settings.precision
     if old := read_export(lease.folder):
         needed = [path.name for path in tokenizer_files(tokenizer_dir)] + ["model.safetensors"]
         if added := [name for name in needed if name not in old.files and (lease.folder / name).exists()]:
             raise UserError(f"{lease.folder} holds {added[0]}, which mallam did not export. Move it.")
     output = Output(lease.folder, EXPORT, _fingerprint(config, checkpoint), lease)
-    write_model(output, checkpoint, tokenizer_dir, precision, settings.shard_size, tuned)
+    write_model(output, checkpoint, tokenizer_dir, precision, settings.shard_size, tuned, twin)
     details = {"step": checkpoint.step, "checkpoint": checkpoint_id(checkpoint), "precision": precision, "tuned": tuned}
+    details |= {"twin": model_name(settings.instruct_twin)} if settings.instruct_twin else {}
     written = output.commit(details | {"run": os.path.relpath(config.run_dir, lease.folder)})
     size = human_bytes(sum(entry.size for entry in written.files.values()))
     say(f"Exported step {checkpoint.step:,} to {lease.folder} ({size}), and checked it with stock transformers.")
@@ -184,4 +191,8 @@ def _refuse_foreign_folder(folder: Path) -> None:
 def _fingerprint(config: RunConfig, checkpoint: Checkpoint) -> Fingerprint:
     settings = config.export.model_dump(mode="json", include={"precision", "shard_size"}, exclude_defaults=True)
     tokenizer = {path.name: describe(path).checksum for path in tokenizer_files(config.data_dir / "tokenizer")}
-    return Fingerprint({"export": settings}, {"the checkpoint": checkpoint_id(checkpoint), **tokenizer})
+    inputs = {"the checkpoint": checkpoint_id(checkpoint), **tokenizer}
+    if twin := config.export.instruct_twin:  # one from the Hub need not be on this machine yet
+        files = sorted(path for path in twin.glob("*") if path.suffix in (".safetensors", ".bin", ".json", ".jinja"))
+        inputs["the twin"] = downloaded_name(twin) or digest_of(content_checksums(files, config.run_dir / ".twin.json"))
+    return Fingerprint({"export": settings}, inputs)

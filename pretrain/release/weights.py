@@ -2,6 +2,8 @@
 
 import math
 import shutil
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from ..checkpoints import Checkpoint, Reader
 from ..engine.architecture import global_rope
 from .inference import DTYPES, quiet_transformers
 from .models import tokenizer_files
+from .twin import Twin
 
 _INDEX = "model.safetensors.index.json"
 _PROBE = "Selamat pagi!\n\tسلامت ڤاݢي காலை 早上好 def f(x): return 1234"
@@ -28,10 +31,20 @@ _PROBE_TOKENS = 8
 
 
 def write_model(
-    output: Output, checkpoint: Checkpoint, tokenizer_dir: Path, precision: str, shard_size: int, tuned: bool
+    output: Output,
+    checkpoint: Checkpoint,
+    tokenizer_dir: Path,
+    precision: str,
+    shard_size: int,
+    tuned: bool,
+    twin: Twin | None,
 ) -> None:
     """Stages and checks all the files. Each weight file is a part, which survives a kill."""
     dtype, reader = DTYPES[precision], Reader(checkpoint)
+
+    def tensor(name: str) -> torch.Tensor:
+        return (twin.added_to(name, reader.tensor(name)) if twin else reader.tensor(name)).to(dtype)
+
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in checkpoint.weights.items()}
     groups = list(in_groups(sizes.items(), shard_size, exceed=False))
     weight_map: dict[str, str] = {}
@@ -42,17 +55,19 @@ def write_model(
             if file in output.parts:
                 progress.skip(size)
                 continue
-            write_weights(output.scratch / file, {name: reader.tensor(name).to(dtype) for name in names})
+            write_weights(output.scratch / file, {name: tensor(name) for name in names})
             output.add(file, Part.of(output.scratch, [file]))
             progress.advance(size)
-    documents = _settings_files(checkpoint, Encoder(tokenizer_dir), dtype, tuned)
+    with tempfile.TemporaryDirectory() as scratch:
+        served = twin.write_tokenizer(Path(scratch)) if twin else tokenizer_dir
+        documents = _settings_files(checkpoint, Encoder(served), dtype, tuned, twin.stop_ids() if twin else [])
+        copied = [shutil.copyfile(path, output.scratch / path.name).name for path in tokenizer_files(served)]
     if len(groups) > 1:
         documents[_INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-    copied = [shutil.copyfile(path, output.scratch / path.name).name for path in tokenizer_files(tokenizer_dir)]
     for name, document in documents.items():
         write_json(output.scratch / name, document)
     output.add("settings", Part.of(output.scratch, {*copied, *documents}))
-    if problem := _find_problem(output.staging, reader, tokenizer_dir):
+    if problem := _find_problem(output.staging, sizes, tensor, tokenizer_dir):
         shutil.rmtree(output.staging)  # or the next attempt would take the same files for finished
         raise RunError(f"The exported model failed its check, so it was not kept: {problem}.")
 
@@ -67,12 +82,14 @@ def write_weights(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     path.chmod(mode)  # the library leaves a file that only its owner can read
 
 
-def _settings_files(checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype, tuned: bool) -> dict[str, Any]:
+def _settings_files(
+    checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype, tuned: bool, stop_ids: list[int]
+) -> dict[str, Any]:
     vocabulary, model = encoder.vocabulary, checkpoint.model_config
     tokens = {"bos_token_id": vocabulary.begin_id, "eos_token_id": vocabulary.end_id, "pad_token_id": vocabulary.pad_id}
-    generation: dict[str, Any] = dict(tokens)
-    if tuned and encoder.end_of_turn_id not in (None, vocabulary.end_id):  # or its answers would never stop
-        generation["eos_token_id"] = [vocabulary.end_id, encoder.end_of_turn_id]
+    turn_id = encoder.end_of_turn_id if tuned else None  # without it, answers would never stop
+    others = sorted({*stop_ids, turn_id} - {None, vocabulary.end_id}, key=lambda id: (id == turn_id, id))
+    generation = tokens | ({"eos_token_id": [vocabulary.end_id, *others]} if others else {})
     tokenizer = read_json(encoder.folder / "tokenizer_config.json")
     tokenizer["model_max_length"] = checkpoint.manifest["context"]
     # Version 4 of transformers, and servers built on it, read these under older names, or silently take defaults.
@@ -92,16 +109,17 @@ def _settings_files(checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype
 
 
 @torch.inference_mode()
-def _find_problem(folder: Path, reader: Reader, tokenizer_dir: Path) -> str | None:
+def _find_problem(
+    folder: Path, names: Iterable[str], tensor: Callable[[str], torch.Tensor], tokenizer_dir: Path
+) -> str | None:
     """Compares the folder with its checkpoint. The weights are mapped from disk, and need not fit in memory."""
     quiet_transformers()
     network, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if report[kind]:
             return f"transformers reports {kind.replace('_', ' ')}, such as {min(report[kind])}"
-    for name in reader.checkpoint.weights:
-        loaded = network.get_parameter(name)
-        if not torch.equal(loaded, reader.tensor(name).to(loaded.dtype)):
+    for name in names:
+        if not torch.equal(network.get_parameter(name), tensor(name)):
             return f"{name} is not the checkpoint's, or holds values that are not numbers"
     ids = AutoTokenizer.from_pretrained(folder)(_PROBE, add_special_tokens=False)["input_ids"]
     if ids != Encoder(tokenizer_dir).encode([_PROBE])[0]:

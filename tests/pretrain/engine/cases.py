@@ -61,6 +61,13 @@ BASES = {
     },
 }
 
+# Llama is tied. The added rows begin on the first rank and go on to the second, and Qwen3 has spare rows after them.
+WARMUPS = {
+    "tied": ("llama", 40, {}),
+    "untied, muon": ("qwen3", 107, {"optimizer": "muon"}),
+    "stage 2, bf16": ("mistral", 40, {"zero_stage": 2, "precision": "bf16"}),
+}
+
 
 def save_base(family, folder, vocab_size=107):
     """A tiny random model in several files. Its norms and biases are random too, so that reading them matters."""

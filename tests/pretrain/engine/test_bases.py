@@ -9,7 +9,7 @@ from mallam import pipeline
 from mallam.pretrain.drill.faults import train_here
 from tests.pretrain.release.runs import _trained, new_run
 
-from .cases import BASES, save_base
+from .cases import BASES, WARMUPS, save_base
 from .group_runner import run_probes
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,17 @@ def test_a_base_starts_from_its_own_loss_and_trains_as_transformers_would(two, f
     assert found["parameters"][0] == found["parameters"][1]
     assert found["resumed"]
     assert max(found["errors"].values()) < 1e-4, found["errors"]
+
+
+@pytest.mark.parametrize("case", WARMUPS)
+def test_added_embeddings_warm_up_alone_and_then_everything_trains(two, case):
+    found = two["warmup"][case]
+    matrices = ["model.embed_tokens.weight", "lm_head.weight"][: 1 if case == "tied" else 2]
+    assert found["moved"].keys() == set(matrices)
+    assert found["moved"][matrices[-1]] == [40, 100] and found["moved"][matrices[0]][0] >= 40
+    assert found["first_move"] == pytest.approx(0.01, rel=1e-3)  # AdamW's first, at ten times the rate
+    assert found["losses"][1] < found["losses"][0]
+    assert found["resumed"] and not found["still"]
 
 
 @families

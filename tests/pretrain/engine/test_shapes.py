@@ -186,10 +186,10 @@ def test_pretrained_weights_are_read_by_slice_and_checked(tmp_path):
     import torch
 
     from mallam.pretrain.engine import Slice
-    from mallam.pretrain.engine.model import PretrainedWeights
+    from mallam.pretrain.engine.pretrained import PretrainedWeights
 
     torch.save({"w": torch.arange(12.0).view(4, 3)}, tmp_path / "pytorch_model.bin")
-    weights = PretrainedWeights(tmp_path, tmp_path)
+    weights = PretrainedWeights(tmp_path, {})
     assert weights.read(Slice("w", (4, 3), 4, torch.empty(6))).tolist() == [4, 5, 6, 7, 8, 9]
     with pytest.raises(UserError, match="has the shape"):
         weights.read(Slice("w", (3, 4), 0, torch.empty(1)))
@@ -197,7 +197,7 @@ def test_pretrained_weights_are_read_by_slice_and_checked(tmp_path):
         weights.read(Slice("v", (4, 3), 0, torch.empty(1)))
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"cannot read .*model\.safetensors"):
-        PretrainedWeights(tmp_path, tmp_path)
+        PretrainedWeights(tmp_path, {})
 
 
 @pytest.mark.parametrize("stored_rows", [4, 5])  # Qwen has spare rows, which new tokens take
@@ -207,7 +207,7 @@ def test_added_tokens_start_from_their_old_pieces_in_any_slice(tmp_path, stored_
     from tokenizers import Tokenizer, models
 
     from mallam.pretrain.engine import Slice
-    from mallam.pretrain.engine.model import PretrainedWeights
+    from mallam.pretrain.engine.pretrained import PretrainedWeights, pieces_of_added_tokens
 
     old, merges = {"a": 0, "b": 1, "c": 2, "ab": 3}, [("a", "b")]
     (tmp_path / "new").mkdir()
@@ -217,9 +217,9 @@ def test_added_tokens_start_from_their_old_pieces_in_any_slice(tmp_path, stored_
     save_file({"lm_head.weight": matrix}, tmp_path / "model.safetensors")
     wanted = torch.stack([*matrix[:4], matrix[[3, 2]].mean(0), matrix[[2, 0]].mean(0), matrix.mean(0)]).flatten()
 
-    weights = PretrainedWeights(tmp_path, tmp_path / "new")
+    weights = PretrainedWeights(tmp_path, pieces_of_added_tokens(tmp_path, tmp_path / "new"))
     for start, stop in [(0, 21), (4, 14), (16, 21)]:
         found = weights.read(Slice("lm_head.weight", (7, 3), start, torch.empty(stop - start)))
         torch.testing.assert_close(found, wanted[start:stop])
     with pytest.raises(UserError, match=r"use 7 tokens.* own tokenizer"):
-        PretrainedWeights(tmp_path, tmp_path).read(Slice("lm_head.weight", (7, 3), 0, torch.empty(1)))
+        PretrainedWeights(tmp_path, {}).read(Slice("lm_head.weight", (7, 3), 0, torch.empty(1)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mallam.config import load_config
-from mallam.shards import data_order, open_shards, write_shards
+from mallam.shards import Encoded, data_order, open_shards, write_shards
 
 RUN = """
 model: mallam-1.1b
@@ -106,6 +106,34 @@ def test_more_money_favours_a_larger_model_and_no_size_overspends(plan):
         return min(sizes, key=lambda size: size["predicted_loss"])["parameters"]
 
     assert best(10) < best(300) < best(20_000)
+
+
+def test_continuing_wins_from_the_worth_of_a_base_that_the_plan_names(plan, cli, run_file):
+    def compared(*settings):
+        found = plan("plan.tokens.web=200M", *settings, options=["--price", "1", "--budget", 3000])
+        return found, *(min(each["predicted_loss"] for each in found[kind]) for kind in ("continued", "sizes"))
+
+    least = compared()[0]["break_even_tokens"]
+    assert least > 0
+    for worth, wins in ((least, True), (least // 2, False)):
+        _, continued, scratch = compared(f"plan.base_tokens={worth}")
+        assert (continued <= scratch) == wins
+    shown = cli("plan", "-c", run_file, "--price", 1, "--budget", 100, "--set", "plan.tokens={web: 50M}").stdout
+    assert [line[:4] for line in shown.splitlines() if line.endswith("best")] == ["open"]
+    assert "worth 1,000,000,000 tokens" in shown
+
+
+def test_a_run_with_a_base_is_set_beside_new_models_with_their_own_tokenizer(cli, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open/config.json").write_text(json.dumps(sizes | {"model_type": "llama", "vocab_size": 300}))
+    text = Encoded.of([[1, *range(5, 101), 2]] * 400, text_bytes=400 * 98)  # a token a byte
+    write_shards(tmp_path / "shards", {"ta": text}, vocabulary=300, context=98)
+    (tmp_path / "run.yaml").write_text("{run_dir: ., model: {init_from: open}, train: {global_batch: 1}}")
+    found = json.loads(cli("plan", "-c", tmp_path / "run.yaml", "--json", "--price", 1, "--budget", 1000).stdout)
+    (base,) = found["continued"]
+    assert (base["model"], base["parameters"], base["tokens"]) == ("open", found["parameters"], 4 * 400 * 98)
+    assert found["sizes"][0]["tokens"] == pytest.approx(16 * 400 * 98 / 3.85, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,8 @@ def random_model(folder, tokenizer, family="mistral", **settings):
             parameter.data *= 0.1 if family.startswith("gemma") else 1  # or it only repeats its input
     model.save_pretrained(folder)
     check_architecture(json.loads((folder / "config.json").read_text()))
-    write_gguf(folder, folder / "model.gguf", "test", GgufTokenizer(folder, []), 16)
+    GgufTokenizer(folder).check([])
+    write_gguf(folder, folder / "model.gguf", "test", 16)
     return folder
 
 
@@ -134,7 +135,7 @@ def test_an_extended_base_gives_the_same_ids_and_text(kind, tmp_path):
 def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused(tmp_path):
     bpe.save(bpe.train_byte_level(TEXTS, 600, "o200k"), tmp_path)
     with pytest.raises(UserError, match="into other tokens"):
-        GgufTokenizer(tmp_path, [])
+        GgufTokenizer(tmp_path).check([])
 
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
