@@ -16,10 +16,11 @@ from .console import human_bytes, say, warn
 from .errors import UserError
 from .files import expand_home, write_text
 from .folders import DATA_FOLDERS, RUN_FOLDERS
+from .hub_names import HUB_PREFIX, existing_folder_or_hub_name
 from .inputs import is_address, name_sources, unused_name
 from .readers import BadRow, InputFile, ReadOptions, find_files, mostly_code, source_name
 from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, NotArticle, format_of, open_text
-from .sizing import first_run, this_machine
+from .sizing import continued_run, first_run, this_machine
 from .url_keys import UrlKeys
 
 _COMPRESSION_RATIO = 3
@@ -44,10 +45,19 @@ def init(
     folder: Annotated[Path, typer.Argument(help="The run folder, which gets run.yaml.", metavar="DIR")],
     data: Annotated[list[str], typer.Option(help="Files, folders, globs or sites to train on.", metavar="PATH...")],
     more_data: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    base: Annotated[
+        str | None, typer.Option(help="An open model to continue: a folder or Hub name.", metavar="NAME")
+    ] = None,
+    instruct_twin: Annotated[
+        str | None, typer.Option(help="The base's chat model, which makes the export chat.", metavar="NAME")
+    ] = None,
+    add_tokens: Annotated[int, typer.Option(min=0, help="Tokens to add to the base's, learnt from your text.")] = 0,
 ) -> None:
     """Write DIR/run.yaml for your data, sized for this machine. DIR is the run folder."""
     from .config import load_config, yaml_files
 
+    if not base and (instruct_twin or add_tokens):
+        raise UserError("--instruct-twin and --add-tokens go with --base NAME.")
     folder = expand_home(folder)
     if (path := folder / "run.yaml").exists():
         raise UserError(f"{path} exists already. Edit it, or choose another folder.")
@@ -62,7 +72,12 @@ def init(
     size, machine = sum(each.text_bytes for each in found), this_machine()
     hardware = f"{len(machine.gpu_memory)} GPUs" if machine.gpu_memory else f"{machine.cores} CPU cores"
     summary = f"about {human_bytes(size)} of text on {hardware}"
-    sections = yaml_files.dump({"run_dir": ".", "sources": sources, **first_run(size, machine)})
+    if base:
+        model = _with_base(base, instruct_twin, add_tokens)
+        sized = model | continued_run(size, machine, _parameters(folder, model))
+    else:
+        sized = first_run(size, machine)
+    sections = yaml_files.dump({"run_dir": ".", "sources": sources, **sized})
     write_text(path, f"# Sized for {summary}. docs/config.md lists every key.\n{sections}")
     load_config(path)
     problems = [problem for each in found for problem in each.problems]
@@ -72,6 +87,26 @@ def init(
         warn(f"At least {len(problems) - _PROBLEMS_SHOWN} more files cannot be read.")
     say(f"Wrote {path}: {len(sources)} source{'s' * (len(sources) > 1)}, {summary}.")
     say(f"Next: {'see to the warnings above, then ' * bool(problems)}mallam run -c {shlex.quote(str(path))}")
+
+
+def _with_base(base: str, twin: str | None, add_tokens: int) -> dict[str, Any]:
+    def as_written(name: str) -> str:
+        return str(found) if isinstance(found := existing_folder_or_hub_name(name), Path) else HUB_PREFIX + found
+
+    tokenizer = {"use": as_written(base)} | ({"add_tokens": add_tokens} if add_tokens else {})
+    sections = {"model": {"init_from": as_written(base)}, "tokenizer": tokenizer}
+    return sections | ({"export": {"instruct_twin": as_written(twin)}} if twin else {})
+
+
+def _parameters(folder: Path, sections: dict[str, Any]) -> int:
+    """Reads only the base's config.json, and refuses a base that cannot be trained."""
+    from . import pipeline
+    from .config import RunConfig
+    from .config.load import validated
+
+    architecture = pipeline.folder("pretrain.engine.architecture")
+    config = validated(RunConfig, {"run_dir": folder} | sections)
+    return int(architecture.Shape.of(architecture.model_config(config.model, 0, 0)).parameters)
 
 
 def _refuse_own_folders(folder: Path) -> None:

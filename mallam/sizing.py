@@ -15,6 +15,9 @@ _TOKENS_A_CORE = {"bf16": 800_000, "fp32": 400_000}
 # Preset, parameters, and the bytes of GPU memory that training it needs in all.
 _GPU_MODELS = (("mallam-1.1b", 1.1e9, 40e9), ("mallam-350m", 350e6, 16e9), ("mallam-125m", 125e6, 6e9))
 _TOKENS_A_PARAMETER = 20
+_EPOCHS_OF_A_BASE = 2
+# Parameters times tokens that a core trains in about 20 minutes.
+_PARAMETER_TOKENS_A_CORE = 1e13
 
 
 @dataclass(frozen=True)
@@ -71,3 +74,18 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         "train": train,
         "checkpoint": {"every_steps": min(max(steps // 10, 10), 500)},
     }
+
+
+def continued_run(text_bytes: int, machine: Machine, parameters: int) -> dict[str, Any]:
+    """Returns the pack, train and eval sections for continuing a base of so many parameters."""
+    workers = len(machine.gpu_memory) or 1
+    if machine.gpu_memory:
+        context, wanted = 2048, _TOKENS_A_PARAMETER * parameters
+    else:
+        context, wanted = 512, int(_PARAMETER_TOKENS_A_CORE * min(machine.cores, 8) / parameters)
+    tokens = min(wanted, _EPOCHS_OF_A_BASE * text_bytes // _BYTES_A_TOKEN)
+    batch = workers * max(2, min(256, tokens // context // 1000) // workers)  # about 1,000 steps, if there is the text
+    steps = max(int(float(f"{tokens / (context * batch):.2g}")), 20)
+    train = {"steps": steps, "global_batch": batch, "workers": workers, "precision": "fastest"}
+    sections: dict[str, Any] = {"pack": {"context": context}, "train": train}
+    return sections if machine.gpu_memory else sections | {"eval": {"heldout_tokens": 5000}}

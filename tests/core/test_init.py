@@ -4,6 +4,7 @@ import pytest
 
 import mallam
 from mallam.readers import blocks, find_files
+from mallam.sizing import Machine, continued_run
 
 from .test_readers import jsonl
 from .test_scraped_files import DUMP, packed
@@ -64,3 +65,29 @@ def test_a_key_in_an_address_is_not_written(tmp_path, cli):
     result = cli("init", tmp_path, "--data", "https://a.my/posts?api_key=rahsia")
     assert "API_KEY_A_MY" in result.stderr
     assert "rahsia" not in (tmp_path / "run.yaml").read_text() + result.stdout + result.stderr
+
+
+def test_a_base_is_continued_with_its_own_tokenizer_and_one_that_cannot_be_is_refused(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text(STORY)
+    (base := tmp_path / "base").mkdir()
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    words = ["init", "run", "--data", "a.txt", "--add-tokens", 500, "--instruct-twin", "team/base-chat"]
+    assert "go with --base" in cli(*words, status=2).stderr
+    (base / "config.json").write_text(json.dumps(sizes | {"model_type": "gpt2", "vocab_size": 300}))
+    assert "'gpt2' model" in cli(*words, "--base", "base", status=2).stderr
+    (base / "config.json").write_text(json.dumps(sizes | {"model_type": "llama", "vocab_size": 300}))
+    cli(*words, "--base", "base")
+    config = mallam.load_config(tmp_path / "run/run.yaml")
+    assert (config.model.init_from, config.tokenizer.use, config.tokenizer.add_tokens) == (base, base, 500)
+    assert config.export.instruct_twin == tmp_path / "run/hub-downloads/team/base-chat"
+
+
+def test_a_continued_run_reads_its_text_twice_unless_the_machine_is_too_slow():
+    def tokens(text_bytes, machine):
+        run = continued_run(text_bytes, machine, 600_000_000)
+        assert run["train"]["global_batch"] % run["train"]["workers"] == 0
+        return run["train"]["steps"] * run["train"]["global_batch"] * run["pack"]["context"]
+
+    assert tokens(400_000_000, Machine(16, (80 << 30,) * 3)) == pytest.approx(200e6, rel=0.05)
+    assert tokens(400_000_000, Machine(8)) < 200_000
