@@ -12,6 +12,7 @@ from ..url_keys import without_keys
 from . import yaml_files
 from .base import UnknownKey, Written, resolve_path
 from .run import RunConfig
+from .sources import long_form
 
 Model = TypeVar("Model", bound=BaseModel)
 SAVED_CONFIG = "config.resolved.yaml"
@@ -81,14 +82,16 @@ def _spelt_out(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], update: Mapping[str, Any], section: str = "") -> dict[str, Any]:
     newest = {key: key for key in update}  # a key carries its place, and the last writer's is the one to name
     merged = {newest.get(key, key): value for key, value in base.items()}
     for key, value in update.items():
+        if section == "sources" and key in merged and isinstance(value, dict):
+            merged[key] = long_form(merged[key], changes=value)
         if not isinstance(merged.get(key), dict):
             merged[key] = value
         elif not getattr(key, "bare", False):  # a heading whose lines are all commented out changes nothing
-            merged[key] = _merge(merged[key], value) if isinstance(value, dict) and value else value
+            merged[key] = _merge(merged[key], value, key) if isinstance(value, dict) and value else value
     return merged
 
 

@@ -351,10 +351,7 @@ class Source(ReadOptions):
     @model_validator(mode="wrap")
     @classmethod
     def _spelt_out(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        if isinstance(value, str | Path | list):
-            first = value[0] if isinstance(value, list) and value else value
-            value = {"url" if re.match(r"\w+://", str(first)) else "path": value}
-        if not isinstance(value, dict):
+        if not isinstance(value := long_form(value), dict):
             return validate(value)
         value = {"license" if key == "licence" else key: given for key, given in value.items()}
         value = _with_recipe(value) if value.get("recipe") else value
@@ -381,6 +378,16 @@ class Source(ReadOptions):
         if self.extractor == "fast" and self.select != Selectors():
             raise ValueError("`extractor: fast` uses no selectors; remove one or the other")
         return self
+
+
+def long_form(source: Any, changes: Any = None) -> Any:
+    """Spells out a source that is only a path or an address, unless `changes` give it another start."""
+    if not isinstance(source, str | Path | list) or any(
+        key in keys for key in changes or () for keys in _STARTS.values()
+    ):
+        return source
+    first = source[0] if isinstance(source, list) and source else source
+    return {"url" if re.match(r"\w+://", str(first)) else "path": source}
 
 
 def is_for_other_kinds(key: str, kind: str) -> bool:

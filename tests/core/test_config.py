@@ -35,6 +35,12 @@ def test_a_heading_with_nothing_under_it_keeps_what_it_inherits(load, tmp_path):
     assert (config.train.steps, list(config.sources)) == (5, ["a", "b"])
 
 
+def test_a_key_can_be_added_to_a_source_that_is_only_a_path(load, tmp_path):
+    source = load("sources: {news: a.jsonl}", "sources.news.text_field=isi").sources["news"]
+    assert (source.path, source.text_field) == ((tmp_path / "a.jsonl",), "isi")
+    assert load("sources: {news: a.jsonl}", "sources.news.url=https://contoh.test/").sources["news"].kind == "site"
+
+
 def test_data_goes_to_the_run_folder_unless_set(load, tmp_path):
     assert load("run_dir: .").data_dir == tmp_path
 
