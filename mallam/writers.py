@@ -115,7 +115,8 @@ def _write_parquet(draft: Path, path: Path, schema: pa.Schema) -> None:
             for name, value in row.items():
                 shapes[name] = widened(shapes.get(name), value)
     types = {name: arrow_type(shape) for name, shape in shapes.items() if name != "id"}
-    with pq.ParquetWriter(path, _expanded(schema.empty_table(), used, types).schema, compression="zstd") as writer:
+    columns = _expanded(schema.empty_table(), used, types).schema
+    with pq.ParquetWriter(path, columns, compression="zstd", write_page_checksum=True) as writer:
         for table in _tables(draft):
             writer.write_table(_expanded(table, used, types).combine_chunks())
 

@@ -14,13 +14,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.parquet as pq
 from xxhash import xxh3_64_intdigest
 
 from mallam.inputs import Input
 from mallam.shards import open_shards
-from mallam.shards.catalog import HELD_OUT, TRAIN
-from mallam.shards.writer import SIDE_TABLE_SUFFIX
+from mallam.shards.side_tables import side_tables
 from mallam.stage import Job, Runner
 
 from .packer import Packer
@@ -75,15 +73,12 @@ def _window_chunks(packer: Packer, context: int, window: Window) -> _Chunks:
 
 def _stored_chunks(folder: Path, name: str, context: int) -> Iterator[_Chunks]:
     source = open_shards(folder).sources[name]
-    for split, kind in ((source.train, TRAIN), (source.held_out, HELD_OUT)):
-        first = 0
-        for path in sorted((folder / name / kind).glob(f"*{SIDE_TABLE_SUFFIX}")):
-            pieces = pq.ParquetFile(path).read()
+    for split in (source.train, source.held_out):
+        for pieces in side_tables(split):
             sample, lengths, offsets = (pieces[column].to_numpy() for column in ("sample", "tokens", "offset"))
-            filled = np.bincount(sample, lengths)
-            rows = split.rows(np.arange(first, first + len(filled))).input_ids
+            filled = np.bincount(sample - sample.min(), lengths)
+            rows = split.rows(sample.min() + np.arange(len(filled))).input_ids
             yield _chunks(rows[np.arange(context) < filled[:, None]], lengths, offsets, pieces["id"], context)
-            first += len(filled)
 
 
 def _chunks(tokens: npt.NDArray[np.integer], lengths: Ints, offsets: Ints, ids: pa.Array, context: int) -> _Chunks:

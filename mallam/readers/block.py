@@ -533,7 +533,9 @@ class TableBlock(Block):
 def _parquet_blocks(file: InputFile, source: str, options: ReadOptions, block_bytes: int) -> Iterator[Block]:
     row = 1
     try:
-        with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        with pq.ParquetFile(
+            file.path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        ) as parquet:
             if len(set(names := parquet.schema_arrow.names)) < len(names):
                 raise UserError(f"{file.path} has two columns of one name ({', '.join(names)}). Rename one.")
             for table in _tables(parquet, block_bytes):

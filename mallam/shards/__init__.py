@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from .order import DataOrder
     from .packing import Batch, Rows
     from .reader import Shards, open_shards, run_shards
-    from .writer import Encoded, documents_of, held_out_documents, samples_of, write_shards
+    from .side_tables import documents_of, held_out_documents, samples_of
+    from .writer import Encoded, write_shards
 
 _MODULES = {
     "Batch": ".packing",
@@ -27,13 +28,13 @@ _MODULES = {
     "Vocabulary": ".catalog",
     "claim_shards": ".catalog",
     "data_order": ".mixing",
-    "documents_of": ".writer",
-    "held_out_documents": ".writer",
+    "documents_of": ".side_tables",
+    "held_out_documents": ".side_tables",
     "open_shards": ".reader",
     "rank_samples": ".loader",
     "read_catalog": ".catalog",
     "run_shards": ".reader",
-    "samples_of": ".writer",
+    "samples_of": ".side_tables",
     "write_shards": ".writer",
 }
 __all__ = [

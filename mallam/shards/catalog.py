@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SHARDS = Format("shards", 1)
 TRAIN, HELD_OUT = "train", "heldout"
 HELD_OUT_TEXTS = f"{HELD_OUT}/documents.parquet"
+SIDE_TABLE_SUFFIX = ".documents.parquet"
 
 
 @dataclass(frozen=True)

@@ -217,7 +217,7 @@ def open_shards(
     """Opens shards by their indexes alone. Other tools' shards also need `tokenizer` and `context`."""
     place = str(location).rstrip("/") if is_url(location) else str(Path(location).expanduser().resolve())
     cache = Cache(Path(cache_dir or cache_folder("shards")), cache_limit)
-    manifest = _parse(f"{place}/{MANIFEST}", read_small(f"{place}/{MANIFEST}") or b"{}")
+    manifest = read_manifest_at(place)
     if manifest.get("format") != SHARDS.name:
         return _open_foreign(place, tokenizer, context, cache)
     SHARDS.checked(Path(place, MANIFEST), manifest)
@@ -253,6 +253,11 @@ def run_shards(config: "RunConfig") -> Shards:
         name: source for name, source in shards.sources.items() if source_of(name, config.sources) in config.sources
     }
     return replace(shards, sources=named) if named and not train.shards else shards
+
+
+def read_manifest_at(place: str) -> dict[str, Any]:
+    """The manifest of a folder or URL, as it is stored; empty if there is none."""
+    return _parse(f"{place}/{MANIFEST}", read_small(f"{place}/{MANIFEST}") or b"{}")
 
 
 def _open_split(place: str, source: str, split: str, catalog: Catalog, cache: Cache) -> Split:

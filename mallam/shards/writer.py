@@ -1,21 +1,19 @@
-"""Writes shards with the side tables that lead back to their documents, commits them, and reads those tables."""
+"""Writes shards with the side tables that lead back to their documents, and commits them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
 from ..config.data import PackConfig
 from ..documents import arrow_array
-from ..errors import UserError
 from ..files import atomic_file, describe, read_json
 from ..lease import Lease
 from ..manifest import MANIFEST, Fingerprint, Manifest, read_manifest
@@ -23,8 +21,8 @@ from ..output import Output, Part
 from . import mds
 from .catalog import (
     HELD_OUT,
-    HELD_OUT_TEXTS,
     SHARDS,
+    SIDE_TABLE_SUFFIX,
     TRAIN,
     Catalog,
     Counts,
@@ -33,10 +31,6 @@ from .catalog import (
     refuse_changing,
 )
 from .packing import METHODS, Ints, Placements
-from .reader import Shard, Shards, Split
-from .storage import read_small
-
-SIDE_TABLE_SUFFIX = ".documents.parquet"
 
 
 @dataclass(frozen=True)
@@ -241,51 +235,3 @@ def write_shards(
 
 def _encoded(documents: Documents) -> Encoded:
     return documents if isinstance(documents, Encoded) else Encoded.of(documents)
-
-
-class DocumentSpan(NamedTuple):
-    """`tokens` tokens of document `id`, from its token `offset` on, lie in sample `sample` of a split."""
-
-    sample: int
-    id: str
-    offset: int
-    tokens: int
-
-
-def documents_of(split: Split, sample: int) -> list[DocumentSpan]:
-    """Lists the documents of one sample, in order."""
-    split.place([sample])
-    place, first = [window for window in _side_tables(split) if window[1] <= sample][-1]
-    return _pieces(place, first, pc.field("sample") == sample - first)
-
-
-def samples_of(split: Split, document_id: str) -> list[DocumentSpan]:
-    """Lists where a document's tokens lie. The list is empty if it is not in this split."""
-    found = (_pieces(place, first, pc.field("id") == document_id) for place, first in _side_tables(split))
-    return sorted((piece for pieces in found for piece in pieces), key=lambda piece: piece.offset)
-
-
-def held_out_documents(shards: Shards, source: str) -> pa.Table:
-    """Reads the `id`, `lang` and `text` of a source's held-out documents; no rows if it has none."""
-    content = read_small(f"{shards.location}/{source}/{HELD_OUT_TEXTS}")
-    if content is None:
-        return pa.schema([(name, pa.string()) for name in ("id", "lang", "text")]).empty_table()
-    return pq.ParquetFile(pa.BufferReader(content)).read()
-
-
-def _side_tables(split: Split) -> Iterator[tuple[str, int]]:
-    """Each side table, with the number of its first sample."""
-    if split.files and split.reader is not Shard:
-        raise UserError(f"{split.files[0].folder} was not written by mallam, so it does not name its documents.")
-    first, last_stem = 0, None
-    for file, size in zip(split.files, split.shard_sizes, strict=True):
-        if (stem := file.place.rpartition("-")[0]) != last_stem:
-            yield stem + SIDE_TABLE_SUFFIX, first
-        first, last_stem = first + size, stem
-
-
-def _pieces(place: str, first: int, condition: pc.Expression) -> list[DocumentSpan]:
-    if (content := read_small(place)) is None:
-        raise UserError(f"{place} is missing. `mallam pack` makes it again.")
-    rows = pq.ParquetFile(pa.BufferReader(content)).read().filter(condition).to_pylist()
-    return [DocumentSpan(**row | {"sample": first + row["sample"]}) for row in rows]

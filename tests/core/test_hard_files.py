@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 
@@ -28,6 +29,12 @@ def test_joined_streams_are_all_read_and_a_damaged_one_is_no_end(read, kind):
     for broken in (second[:-5], *(second[:at] + bytes([second[at] ^ 255]) + second[at + 1 :] for at in (0, 40))):
         with pytest.raises(UserError, match="cut short or damaged"):
             read(f"a.jsonl.{kind}", first + broken)
+
+
+def test_a_flipped_bit_in_a_parquet_file_with_checksums_is_named(read):
+    pq.write_table(pa.Table.from_pylist(ROWS), file := io.BytesIO(), compression="none", write_page_checksum=True)
+    with pytest.raises(UserError, match=r"a\.parquet is damaged"):
+        read("a.parquet", file.getvalue().replace(b"baik", b"baij"))
 
 
 def test_blocks_are_cut_by_the_size_of_their_text_however_well_it_packs(tmp_path):

@@ -100,6 +100,14 @@ def test_a_missing_or_cut_shard_is_named(tmp_path, compression, kept_bytes):
         split.rows([0])
 
 
+def test_a_flipped_bit_in_a_side_table_is_named(tmp_path):
+    split = written(tmp_path, numbered_documents(9), context=8)
+    [path] = tmp_path.rglob("train/*.parquet")
+    flip(path, 40)
+    with pytest.raises(UserError, match=f"{path} is damaged"):
+        documents_of(split, 0)
+
+
 def test_a_sample_leads_to_its_documents_and_back(tmp_path):
     documents = [[10 + number] * length for number, length in enumerate([3, 20, 5, 4, 8, 1])]
     split = written(tmp_path, documents, context=8, shard_size=400)

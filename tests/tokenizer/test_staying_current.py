@@ -11,7 +11,7 @@ from mallam import pipeline
 from mallam.config import load_config
 from mallam.errors import UserError
 from mallam.lease import Lease
-from mallam.shards import Encoder, claim_shards, data_order, open_shards, run_shards, write_shards
+from mallam.shards import Encoder, claim_shards, data_order, held_out_documents, open_shards, run_shards, write_shards
 from mallam.tokenizer import windows
 
 from .corpus import contents, rows, token_lists, unpacked, write_dedup, write_jsonl
@@ -281,3 +281,6 @@ def test_damage_that_keeps_the_size_is_named(packed, cli, name):
     if name.startswith("tokenizer"):
         alone = write_jsonl(packed.parent / "a.jsonl", ["satu"]), "--out", packed.parent / "out"
         assert f"{path} is damaged" in cli("pack", *alone, "--tokenizer", path.parent, status=2).stderr
+    else:
+        with pytest.raises(UserError, match=f"{path} is damaged"):
+            held_out_documents(open_shards(packed.parent / "shards"), "news")
