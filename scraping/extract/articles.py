@@ -41,10 +41,9 @@ _CLUTTER_WORDS = re.compile(
     r"|newsletter|subscri\w+|signup|login|promo\w*|sponsor\w*|ads?|advert\w*|banner|popup|modal|widget|teaser|popular"
     r"|trending|tags|meta|author|date|timestamp|gallery|slideshow|carousel|player|nocontent|cta|excerpt"
 )
-# These name a box of links or a picture's source, but a report's own sections too.
-_TOPIC_WORDS = re.compile(r"recommend[a-z]*|credits?", re.I)
 _CLUTTER_TAGS = frozenset(["nav", "aside", "footer", "form", "dialog", "menu", "label"])
 _CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementary", "dialog", "search"])
+_CONTAINERS = frozenset(["div", "section", "article", "header", "table", "td", "ul", "ol", *_CLUTTER_TAGS])
 _ITEMS = frozenset(["li", "tr", "dt", "dd", "pre"])
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 # A class that states a fact about the post, such as WordPress's tag-social, does not say what the element is.
@@ -165,31 +164,12 @@ def _mark(element: HtmlElement) -> _Mark:
         return _Mark.NONE
     if tag == "figcaption":
         return _Mark.FOREIGN
-    anchor = element.get("id", "")
-    # The id of a paragraph or an item is a target for links, and names its subject.
-    if anchor and _mark_by_names(anchor) and (tag == "p" or tag in _ITEMS or _is_named_after_its_words(element)):
-        anchor = ""
+    # Where an id is a target for links, as on a heading or a paragraph, it names the subject.
+    anchor = element.get("id", "") if tag in _CONTAINERS else ""
     if named := _mark_by_names(f"{element.get('class', '')} {anchor}"):
         return named
     is_clutter = tag in _CLUTTER_TAGS or element.get("role") in _CLUTTER_ROLES or element.get("hidden") is not None
     return _Mark.CLUTTER if is_clutter else _Mark.NONE
-
-
-def _is_named_after_its_words(element: HtmlElement) -> bool:
-    """Tell a heading, or one of a document's sections, whose id is its title: "related-work" is then no clutter."""
-    if not HEADINGS.isdisjoint(each.tag for each in islice(chain([element], element.iterancestors()), 2)):
-        return True
-    kin = (element.getparent(), element.getprevious(), element.getnext())
-    others = (other for other in kin if other is not None and not _mark_by_names(other.get("id", "")))
-    return _has_title_as_id(element) and any(map(_has_title_as_id, others))
-
-
-def _has_title_as_id(element: HtmlElement) -> bool:
-    heading = next(element.iterchildren(*HEADINGS), None)
-    if heading is None:
-        return False
-    title, anchor = (re.sub(r"[\W\d_]", "", text).lower() for text in (heading.text_content(), element.get("id", "")))
-    return bool(title) and title == anchor
 
 
 def _ends_sentence(block: Block) -> bool:
@@ -271,12 +251,8 @@ class _Outline:
             return _Mark.NONE
         if is_wrapper or node.first <= self._headline <= node.last:
             return _Mark.NONE if all_prose > _SHORT_ARTICLE else node.mark
-        if node.mark == _Mark.CLUTTER and node.prose and node.element.tag not in _CLUTTER_TAGS:
-            return _Mark.NONE if _continues_text(node, blocks) else node.mark
-        if node.mark == _Mark.FOREIGN and _is_named_after_its_topic(node.element, blocks):
-            return _Mark.NONE
-        if node.mark or node.prose > _LONG_PARAGRAPH:
-            return node.mark
+        if node.mark:
+            return _Mark.NONE if _reads_as_text(node, blocks, self._blocks[node.first - 1]) else node.mark
         return _Mark.CLUTTER if _is_picture(node, blocks) else _Mark.NONE
 
     def main_text(self) -> str:
@@ -351,7 +327,7 @@ class _Outline:
         return whole.element.tag not in ("body", "html") and items >= max(_FEWEST_ITEMS, len(after) / 2)
 
     def _lead(self, article: _Node) -> list[Block]:
-        """Return the few paragraphs between the headline and the article's body."""
+        """Return the paragraphs between the headline and the article's body."""
         between = range(self._headline + 1, article.first) if self._headline >= 0 else ()
         body = {block.text for block in self._blocks[article.first : article.last + 1]}
         lead = {
@@ -359,7 +335,7 @@ class _Outline:
             for block in (self._blocks[index] for index in between if self._prose[index] > _SENTENCE)
             if block.tag != "li" and _ends_sentence(block) and not self._is_clutter(block, article)
         }
-        return [block for text, block in lead.items() if text not in body] if len(lead) <= 3 else []
+        return [block for text, block in lead.items() if text not in body]
 
     def _is_clutter(self, block: Block, article: _Node) -> bool:
         if (_is_link(block) and block.tag not in ("tr", "dt")) or _AD_LABEL.fullmatch(block.text):
@@ -402,32 +378,29 @@ class _Outline:
         return any(node.mark == _Mark.CLUTTER for node in lineage) or ("header" in tags and "article" not in tags)
 
 
-def _continues_text(node: _Node, blocks: list[Block]) -> bool:
-    """Tell whether an element holds only sentences in paragraphs, and stands beside a paragraph."""
-    neighbours = (node.element.getprevious(), node.element.getnext())
-    is_plain = node.prose > _SHORT_ARTICLE and all(block.tag == "p" and _ends_sentence(block) for block in blocks)
-    return is_plain and any(other is not None and other.tag == "p" for other in neighbours)
+def _reads_as_text(node: _Node, blocks: list[Block], previous: Block) -> bool:
+    """Tell a part of the text from the box that its name suggests: "related", "cookies" and "social" are subjects too.
 
-
-def _is_named_after_its_topic(element: HtmlElement, blocks: list[Block]) -> bool:
-    """Tell a section of recommendations, or one on credit, from links to other stories and from a picture's credit."""
-    other_names = _TOPIC_WORDS.sub("", f"{element.get('class', '')} {element.get('id', '')}")
-    if element.tag == "figcaption" or _mark_by_names(other_names) or any(map(_is_link, blocks)):
+    It has little to click, and is either a section that follows other text, or sentences among paragraphs.
+    """
+    element = node.element
+    if node.prose < _SENTENCE or element.tag in _CLUTTER_TAGS or "caption" in f"{element.tag} {element.get('class')}":
         return False
-    own = (block for block in blocks if block.tag in _ITEMS or _ends_sentence(block))
-    return sum(_size(block.text) - block.linked for block in own) >= _SENTENCE
+    links = sum(_size(block.text) for block in blocks if _is_link(block))
+    if links > node.prose / 10 or next(element.iter("button", "input"), None) is not None:
+        return False
+    if blocks[0].tag in ("h2", "h3"):
+        return not _is_link(previous) and (_ends_sentence(previous) or previous.tag in _ITEMS | HEADINGS)
+    beside = sum(other is not None and other.tag == "p" for other in (element.getprevious(), element.getnext()))
+    return all(map(_ends_sentence, blocks)) and beside >= (1 if node.prose > _SHORT_ARTICLE else 2)
 
 
 def _is_picture(node: _Node, blocks: list[Block]) -> bool:
-    """Tell whether an element holds only a picture and its caption. Outside a <figure>, a sentence is no caption."""
+    """Tell a <figure> that holds only a picture and its caption."""
     element, first = node.element, blocks[0]
-    if element.tag not in ("figure", "div", "center") or first.tag in _ITEMS or first.tag in HEADINGS:
+    if element.tag != "figure" or node.prose > _LONG_PARAGRAPH or first.tag in _ITEMS or first.tag in HEADINGS:
         return False
-    is_text = len(blocks) > 2 or first.tag == "p" or node.prose > _SHORT_ARTICLE or any(map(_ends_sentence, blocks))
-    if element.tag != "figure" and is_text:
-        return False
-    has_image = element.find(".//img") is not None and element.find(".//blockquote") is None
-    return has_image and (element.tag == "figure" or first.element.find(".//img") is None)
+    return element.find(".//img") is not None and element.find(".//blockquote") is None
 
 
 def _headline(blocks: list[Block], title: str) -> int:

@@ -237,6 +237,11 @@ WHOLE_PAGES = {
     "recommendations": f'{BODY}<section class="recommendations"><h2>Syor</h2><p>{MORE}</p></section>',
     "section on credit": f'{BODY}<div id="credit-risk"><h2>Risiko</h2><p>{MORE}</p></div>',
     "paragraphs with ids": f'<p id="credit-risk">Risikonya kecil.</p>{BODY}<p id="informed-consent">{MORE}</p>',
+    "section on cookies": f'{BODY}<div class="cookies"><h2>Biskut</h2><p>Caranya:</p><p>{MORE}</p></div>',
+    "editor's comment": f'{BODY}<div class="comment">{MORE}</div><p>{prose(7)}</p>',
+    "blog lines under pictures": f'{BODY}<div><img src="a.jpg"><div>ni la anak aku masa raya</div></div><p>{MORE}</p>',
+    "long introduction": f"<header><h1>Tajuk</h1>{''.join(f'<p>{prose(-n, 15)}</p>' for n in range(1, 5))}</header>"
+    f"<div>{BODY}</div>",
     "comment in code": f'{BODY}<div><code class="comments">// satu</code></div><p>{MORE}</p>',
 }
 
@@ -249,15 +254,23 @@ def test_a_page_that_is_no_plain_news_story_keeps_every_word(html):
 
 def test_a_hidden_copy_and_a_box_of_related_stories_stay_out():
     copy = f'<div style="display:none"><p>{prose(0)}</p></div>'
-    box = f'<div id="related-posts"><h3>Related posts</h3><p>{MORE}</p></div>'
+    box = f'<div id="related-posts"><h3>Related posts</h3><a href="/x">Harga ikan naik lagi</a><p>{MORE}</p></div>'
     assert text_of(page(f"<main>{BODY}{copy}{box}</main>")) == "\n".join(map(prose, range(6)))
 
 
 def test_recommended_stories_a_card_and_a_pictures_credit_stay_out():
     others = f'<div class="recommendations"><h3><a href="/x">Harga ikan naik</a></h3><p>{MORE}</p></div>'
     card = f'<a href="/y"><div><p>{MORE}</p></div></a>'
-    picture = '<div><img src="a.jpg"><span>Sawah di Kedah</span></div><p class="photo-credit">Foto: Arkib.</p>'
+    picture = '<figure><img src="a.jpg"><span>Sawah di Kedah</span></figure><p class="photo-credit">Foto: Arkib.</p>'
     assert text_of(page(f"<main>{picture}{BODY}{others}{card}</main>")) == "\n".join(map(prose, range(6)))
+
+
+def test_a_cookie_banner_a_blogs_sidebar_and_a_lone_comment_stay_out():
+    banner = f'<div class="cookies"><h2>Kuki</h2><p>{MORE}</p><button>Setuju</button></div>'
+    widgets = f'<div class="widget"><h2>Saya</h2><p>{prose(8)}</p></div><div class="widget">{links(*range(40))}</div>'
+    comment = f'<div id="comments"><h3>1 komen</h3><div class="comment"><h4>Ali</h4><p>{prose(9)}</p></div></div>'
+    for box in (banner, f'<div class="sidebar">{widgets}</div>', comment):
+        assert text_of(page(f"<main>{BODY}{box}</main>")) == "\n".join(map(prose, range(6)))
 
 
 def test_an_articles_ordered_list_keeps_its_numbers():
