@@ -22,14 +22,16 @@ from mallam.redaction import Redactor, compiled
 
 from . import filters
 from .boilerplate import NO_PAGES, Pages, Removal, Repeated, learn_repeated, script_notices, thinned
+from .contamination import Questions
 from .draft import Draft, apply_function
 from .functions import Function, NamedFunction
 from .languages import Guess, KeepList, Taught, WordCounts, identify, learn_neighbours, word_counts
 from .measuring import MARKUP, PERSONAL_DATA, Lexicon, Measures, hashed, measure, word_list
+from .notices import Notices
 from .quality import Scorer, learn_scorer
 from .repairs import repair
+from .samples import read_sample
 from .tally import REMOVED_LINES, Tally
-from .user_files import Questions, read_sample
 
 # The working memory is some ten times a slice's text, and a kilobyte for each of its rows.
 _SLICE_BYTES, _ROW_BYTES = 6 << 20, 200
@@ -335,9 +337,9 @@ def _without(pattern: "regex.Pattern[str]", rule: str, text: str) -> tuple[str, 
 
 
 @functools.lru_cache(maxsize=4)
-def _notices(settings_json: str) -> filters.Notices:
+def _notices(settings_json: str) -> Notices:
     settings = json.loads(settings_json)
-    return filters.Notices(settings["notices"], settings["skip"])
+    return Notices(settings["notices"], settings["skip"])
 
 
 @functools.cache

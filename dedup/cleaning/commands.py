@@ -1,6 +1,6 @@
 """`mallam clean`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -66,7 +66,15 @@ def clean(
     of_source = options.given(format=format, text_field=text_field, encoding=encoding, skip_bad_rows=skip_bad_rows)
     of_source |= options.given(profile=profile, languages=_split(language))
     if options.stands_alone(files, out, config, set_):
-        _clean_files(files, out, **settings, **of_source, workers=workers)
+        from . import stage
+        from .tally import Tally, print_tallies
+
+        assert files and out
+        result = stage.clean(files, out, **settings, **of_source, workers=workers)
+        print_tallies(result.rules)
+        if unread := result.received - Tally.total(result.rules.values()).documents.total():
+            say(f"{unread:,} more rows were empty, not text, or bad and skipped.")
+        say(f"Kept {result.kept:,} of {result.received:,} in {result.out}. The rest are in {result.dropped_out}.")
     else:
         from mallam.pipeline import run_stage
 
@@ -89,14 +97,3 @@ def _samples(values: list[str] | None) -> dict[str, str] | None:
             )
         samples[code] = path
     return samples or None
-
-
-def _clean_files(files: Any, out: Any, **flags: Any) -> None:
-    from . import stage
-    from .tally import Tally, print_tallies
-
-    result = stage.clean(files, out, **flags)
-    print_tallies(result.rules)
-    if unread := result.received - Tally.total(result.rules.values()).documents.total():
-        say(f"{unread:,} more rows were empty, not text, or bad and skipped.")
-    say(f"Kept {result.kept:,} of {result.received:,} in {result.out}. The rest are in {result.dropped_out}.")

@@ -85,7 +85,7 @@ def identify(texts: pa.Array, measures: Measures) -> list[Guess]:
     guesses: list[Guess] = [("ms",) if is_malay else ("id",) for is_malay in (margin >= 0).tolist()]
     rows = np.flatnonzero(~is_plain)
     for row, *fields in zip(rows.tolist(), *(column[rows].tolist() for column in columns), strict=True):
-        evidence, cld2 = Evidence(*fields), functools.partial(_ask_cld2, texts, row)
+        evidence, cld2 = Evidence(*fields), functools.cache(functools.partial(_ask_cld2, texts, row))
         guess = _guess(evidence, cld2)
         guesses[row] = _unsure(evidence, cld2(insist=True)) if guess == (UNKNOWN,) else guess
     return guesses

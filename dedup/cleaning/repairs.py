@@ -4,10 +4,11 @@ import html
 import re
 import unicodedata
 from collections.abc import Collection
+from html.entities import html5
 
 import regex
 
-from .measuring import CONTROL_CHARACTERS, CONTROLS, ENCODING, LINE_BREAKS, MARKUP, MAX_LINE_BREAKS, NFC
+from .measuring import CONTROL_CHARACTERS, CONTROLS, ENCODING, LINE_BREAKS, MARKUP, MAX_LINE_BREAKS, NFC, measure
 
 _FLAGS = {"markup": MARKUP, "encoding": ENCODING, "controls": CONTROLS, "nfc": NFC, "line_breaks": LINE_BREAKS}
 _CONTROLS = re.compile(CONTROL_CHARACTERS)
@@ -16,8 +17,8 @@ _LINE_BREAKS = re.compile("[\r\n]" * (MAX_LINE_BREAKS + 1) + "+")
 # Two or more of the characters that a one-byte codec yields, or a control character from Latin-1's upper half.
 _HIGH = r"[\x80-\u0491\u2010-\u25ff\ufb01\ufb02]"
 _MAY_BE_MISREAD = re.compile(rf"{_HIGH}(?:{_HIGH}+|(?<=[\x80-\x9f]))")
-_BLOCK_TAGS = ("p", "div", "li", "tr", "blockquote", "h1", "h2", "h3", "h4", "h5", "h6")
-_TAGS = "|".join(_BLOCK_TAGS) + "|br|hr|a|b|i|u|em|strong|span|font|img|ul|ol|table|tbody|td|center|figure|iframe"
+_BLOCK_TAGS = ("p", "div", "li", "tr", "blockquote", "h1", "h2", "h3", "h4", "h5", "h6", "hr")
+_TAGS = "|".join(_BLOCK_TAGS) + "|br|a|b|i|u|em|strong|span|font|img|ul|ol|table|tbody|td|th|center|figure|iframe"
 _TAG_OR_ENTITY = re.compile(
     rf"""(?i)</?(?P<name>{_TAGS})(?:\s+[\w:-]+=(?:"[^"<]*"|'[^'<]*'|[^\s<>]+))*\s*/?>"""
     r"|&(?:amp;)*(?:#[0-9]{2,6}|#x[0-9a-f]{2,5}|[a-z]{2,8});"
@@ -35,10 +36,15 @@ def repair(text: str, suspected: int, skip: Collection[str] = ()) -> tuple[str, 
     made: list[str] = []
     for name, step in _STEPS.items():
         # One repair can call for the next: taking a control character away joins what it stood between.
-        if (made or suspected & _FLAGS[name]) and name not in skip and (repaired := step(text)) != text:
-            text = repaired
+        if (made or suspected & _FLAGS[name]) and name not in skip and (new := step(text)) != text:
+            text = new
             made.append(name)
     return text, made
+
+
+def repaired(texts: list[str]) -> list[str]:
+    """Returns the texts with every repair made, so that they compare with cleaned documents."""
+    return [repair(text, flags)[0] for text, flags in zip(texts, measure(texts).suspected.tolist(), strict=True)]
 
 
 def _fix_encoding(text: str) -> str:
@@ -78,13 +84,21 @@ def _remove_markup(text: str) -> str:
 
     def replacement(found: re.Match[str]) -> str:
         if not (name := (found["name"] or "").lower()):
-            return html.unescape(found[0].replace("&amp;", "&", found[0].count(";") - 1)).replace("\xa0", " ")
+            return _unescaped(found[0].replace("&amp;", "&", found[0].count(";") - 1))
         if found[0] == f"<{name}>" and name not in ("br", "hr") and f"</{name}>" not in closed:
             return found[0]  # as in "if a <b> c"
-        return "\n" * (name == "br" or (found[0][1] == "/" and name in _BLOCK_TAGS))
+        is_closing, follows_text = found[0][1] == "/", found.start() and found.string[found.start() - 1] not in "\n>"
+        if name == "br" or (name in _BLOCK_TAGS and (is_closing or follows_text)):
+            return "\n"
+        return " " if name in ("td", "th") and is_closing else ""
 
     closed = {f"</{name.lower()}>" for name in re.findall(r"</(\w+)>", text)}
     return _TAG_OR_ENTITY.sub(replacement, _HIDDEN.sub("", text))
+
+
+def _unescaped(entity: str) -> str:
+    """html.unescape alone would find an entity at the start of any word, and make "¬es;" of "&notes;"."""
+    return html.unescape(entity).replace("\xa0", " ") if entity[1] == "#" or entity[1:] in html5 else entity
 
 
 def _remove_controls(text: str) -> str:

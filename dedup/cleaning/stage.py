@@ -4,7 +4,7 @@ import contextlib
 import os
 import pickle
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -81,14 +81,17 @@ def _with_learnt(fingerprint: Fingerprint, digest: str | None) -> Fingerprint:
     return replace(fingerprint, inputs={**fingerprint.inputs, _LEARNT: digest}) if digest else fingerprint
 
 
-def _own_files(settings: CleanConfig) -> dict[str, str]:
+def _own_files(settings: CleanConfig, stored: Collection[str] = ()) -> dict[str, str]:
     """Digests of the user's functions, benchmarks and samples, under names that hold no folder."""
 
     def checksums(path: Path) -> list[str]:
         return [describe(file.path).checksum for file in find_files([path])]
 
     functions = [NamedFunction.read(reference) for reference in settings.functions]
-    digests = {f"function {number}, {each.label},": each.digest for number, each in enumerate(functions, 1)}
+    digests = {  # version 1 of the rules `stored` a function's digest without its imports
+        f"function {number}, {each.label},": each.file_digest if each.file_digest in stored else each.digest
+        for number, each in enumerate(functions, 1)
+    }
     for number, benchmark in enumerate(settings.benchmarks, 1):
         digests[f"benchmark {number}, {benchmark.path.name},"] = digest_of(
             [checksums(benchmark.path), benchmark.fields]
@@ -122,9 +125,14 @@ def check(config: RunConfig) -> None:
         Cleaner.of(settings)
 
 
+def _own_files_in_run(config: RunConfig) -> dict[str, str]:
+    kept = read_manifest(config.data_dir / "clean", DOCUMENTS) if has_checkpoints(config.run_dir) else None
+    return _own_files(config.clean, kept.fingerprint.inputs.values() if kept else ())
+
+
 def changed_settings(config: RunConfig, name: str) -> list[str]:
     source = source_in_run(config, name)
-    fingerprint = _fingerprint(config.clean, name, source.profile, source.languages, _own_files(config.clean))
+    fingerprint = _fingerprint(config.clean, name, source.profile, source.languages, _own_files_in_run(config))
     return changes_to(config, "clean", name, fingerprint)
 
 
@@ -228,7 +236,7 @@ def _losses(config: RunConfig, tallies: Mapping[str, Tally]) -> list[str]:
 
 def _fingerprints(config: RunConfig, sources: Mapping[str, SourceFolder]) -> dict[str, Fingerprint]:
     """Each source's, without what is learnt."""
-    own_files, fingerprints = _own_files(config.clean), {}
+    own_files, fingerprints = _own_files_in_run(config), {}
     for name, documents in sources.items():
         source, folder = source_in_run(config, name), config.data_dir / "clean" / name
         inputs = {f"the text of {name}": documents.digest, **own_files}

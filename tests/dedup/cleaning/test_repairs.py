@@ -64,6 +64,18 @@ def test_leftover_tags_and_entities_go_unless_the_text_is_about_them():
     assert texts([left], profile="code") == texts([chat(left)]) == texts([left], skip=["markup"]) == [left]
 
 
+@pytest.mark.parametrize(
+    ("left", "expected"),
+    [
+        ("<table><tr><th>Harga ikan</th><td>12</td><td>50</td></tr></table>", "Harga ikan 12 50"),
+        ("Satu hari<div>dua malam</div>tiga pagi<hr>empat", "Satu hari\ndua malam\ntiga pagi\nempat"),
+        ("Lihat terms&notes; dan harga &amp; kos", "Lihat terms&notes; dan harga & kos"),
+    ],
+)
+def test_removing_markup_neither_joins_nor_alters_words(left, expected):
+    assert [text.strip() for text in texts([left])] == [expected]
+
+
 def test_controls_go_without_joining_pages():
     dirty = "\ufeffmu\xadka \x00surat\x07 satu\x0cmuka \x1b[31mdua\x1b[0m\x7f"
     assert texts([dirty]) == ["muka surat satu\nmuka dua"]

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mallam.config import load_config
-from mallam.dedup.cleaning import stage
+from mallam.dedup.cleaning import functions, stage
 from mallam.documents import commit_source, from_rows, write_part
 from mallam.files import digest_of
 from mallam.lease import Lease
@@ -118,6 +118,34 @@ def test_editing_a_function_or_benchmark_is_noticed_and_moving_the_folder_is_not
     (folder / "rules.py").write_text("def keep(document):\n    return True\n")
     write_rows(folder / "quiz.jsonl", [{"soalan": article(3)}])
     assert stage.why_outdated(config) == "function 1, rules.py:keep, changed; benchmark 1, quiz.jsonl, changed"
+
+
+def importing_rules(folder):
+    (folder / "own_lists").mkdir()
+    (folder / "rules.py").write_text("from own_helpers import keep\n")
+    (folder / "own_helpers.py").write_text("from own_lists.ids import BAD\ndef keep(d): return d['id'] != BAD\n")
+    (folder / "own_lists/ids.py").write_text("BAD = '1'\n")
+    return load_config(scraped(folder, {"news": NEWS}, clean={"functions": ["rules.py:keep"]}, executor={"workers": 1}))
+
+
+def test_editing_what_a_function_imports_cleans_again_with_the_new_code(tmp_path):
+    stage.run(config := importing_rules(tmp_path))
+    assert kept(tmp_path, "news")[0]["id"] == "2"
+    (tmp_path / "own_lists/ids.py").write_text("BAD = 'none'\n")
+    assert stage.why_outdated(config) == "function 1, rules.py:keep, changed"
+    stage.run(config)
+    assert kept(tmp_path, "news")[0]["id"] == "1"
+
+
+def test_a_run_in_progress_keeps_data_whose_fingerprint_has_no_imports(tmp_path, monkeypatch):
+    config = importing_rules(tmp_path)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(functions, "_with_imports", lambda path, root: (path,))
+        stage.run(config)
+    assert stage.why_outdated(config) is not None
+    (tmp_path / "train/checkpoints/step-1").mkdir(parents=True)
+    (tmp_path / "train/checkpoints/step-1/manifest.json").write_text("{}")
+    assert stage.why_outdated(config) is None
 
 
 @pytest.mark.parametrize(

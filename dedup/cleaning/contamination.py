@@ -1,9 +1,7 @@
-"""Reads the texts that the config names: benchmarks, whose questions are then sought, and samples."""
+"""Finds the documents that hold a benchmark's question."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +14,11 @@ from mallam.readers import BadRow, blocks, find_files
 from mallam.readers.block import FileBlock
 from mallam.words import PhraseIndex
 
-from .measuring import measure
-from .repairs import repair
+from .repairs import repaired
 
 _USUAL_FIELDS = ("question", "soalan", "prompt", "query", "problem", "text", "teks", "sentence", "input", "instruction")
 # Fewer words in a row are found by chance.
 _MIN_WORDS = 5
-_SAMPLE_CHARACTERS, _PIECE_CHARACTERS, _MIN_SAMPLE_CHARACTERS = 1_000_000, 1000, 2000
 
 
 class Questions:
@@ -34,33 +30,13 @@ class Questions:
                 owners.append(number)
                 self._places.append(place)
                 texts.append(text)
-        self._index = PhraseIndex(_as_cleaned(texts), words, _MIN_WORDS)
+        self._index = PhraseIndex(repaired(texts), words, _MIN_WORDS)
         for number, benchmark in enumerate(benchmarks):
             _report(benchmark, self._index.searched[np.array(owners, int) == number].tolist())
 
     def find(self, texts: pa.Array) -> Iterator[tuple[int, str, str]]:
         for row, question in self._index.find(texts).tolist():
             yield row, "benchmark", f"holds the question of {self._places[question]}"
-
-
-def read_sample(path: Path) -> list[str]:
-    """The start of a sample's text, in pieces of one size, whether it is one book or many sentences."""
-    text = ""
-    for block in blocks(find_files([path]), "sample"):
-        try:
-            text += "".join(f"{each}\n" for each in block.read().documents["text"].to_pylist())
-        except UserError as error:
-            remedy = "Options for reading do not apply to a sample: fix the file, or save its text as a UTF-8 .txt."
-            raise UserError(f"{error} {remedy}") from None
-        if len(text) >= _SAMPLE_CHARACTERS:
-            break
-    if len(text) < _MIN_SAMPLE_CHARACTERS:
-        raise UserError(f"The sample {path} has only {len(text):,} characters of text. Give about 100 kB.")
-    return _as_cleaned(re.findall(rf"(?s).{{1,{_PIECE_CHARACTERS}}}\S{{0,40}}", text[:_SAMPLE_CHARACTERS]))
-
-
-def _as_cleaned(texts: list[str]) -> list[str]:
-    return [repair(text, flags)[0] for text, flags in zip(texts, measure(texts).suspected.tolist(), strict=True)]
 
 
 def _report(benchmark: Benchmark, searched: list[bool]) -> None:
