@@ -10,6 +10,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from mallam.shards.encoder import CHAT_TEMPLATE
 
+from .merges import count_words, learn_merges
+
 PAD, BEGIN, END, UNKNOWN = "<pad>", "<s>", "</s>", "<unk>"
 SPECIAL_TOKENS = [
     *(PAD, BEGIN, END, UNKNOWN),
@@ -38,16 +40,19 @@ _MARKED_WORDS = r"▁?[\p{L}\p{M}]+|\p{N}{1,3}|▁?[^▁\s\p{L}\p{M}\p{N}]+|[▁
 
 
 def train_byte_level(texts: Sequence[str], vocab_size: int, split: str = "qwen3.5") -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex("|".join(SPLIT_PATTERNS[split])), "isolated")
+    pattern, letters = "|".join(SPLIT_PATTERNS[split]), sorted(pre_tokenizers.ByteLevel.alphabet())
+    # A byte that is visible in Latin-1 is written as itself, and the others as the letters from U+0100 on.
+    visible = bytes(ord(letter) for letter in letters if ord(letter) < 256)
+    alphabet = visible + bytes(byte for byte in range(256) if byte not in visible)
+    tokens, merges = letters, []
+    for left, right in learn_merges(count_words(texts, pattern), alphabet, vocab_size - len(SPECIAL_TOKENS) - 256):
+        merges.append((tokens[left], tokens[right]))
+        tokens.append(tokens[left] + tokens[right])
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(SPECIAL_TOKENS + tokens)}, merges))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
 
