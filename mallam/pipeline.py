@@ -43,7 +43,7 @@ STAGES = {
     "clean": ("dedup.cleaning.stage", ("scrape",)),
     "dedup": ("dedup.duplicates.stage", ("clean",)),
     "tokenizer": ("tokenizer.training", ("dedup",)),
-    "pack": ("tokenizer.packing", ("dedup", "tokenizer")),
+    "pack": ("tokenizer.pack_stage", ("dedup", "tokenizer")),
     "train": ("pretrain.stage", ("pack",)),
     "eval": ("pretrain.evaluation.stage", ("train",)),
     "export": ("pretrain.release.stage", ("train",)),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mallam.lazy import exports
 
 if TYPE_CHECKING:
-    from .packing import pack
+    from .pack_stage import pack
     from .pruning import prune
     from .pushing import push
     from .training import train_tokenizer
@@ -13,5 +13,5 @@ if TYPE_CHECKING:
 __all__ = ["pack", "prune", "push", "train_tokenizer"]
 __getattr__ = exports(
     __name__,
-    {"pack": ".packing", "prune": ".pruning", "push": ".pushing", "train_tokenizer": ".training"},
+    {"pack": ".pack_stage", "prune": ".pruning", "push": ".pushing", "train_tokenizer": ".training"},
 )

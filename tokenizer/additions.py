@@ -21,7 +21,7 @@ from mallam.shards import open_shards
 from mallam.shards.side_tables import side_tables
 from mallam.stage import Job, Runner
 
-from .packer import Packer
+from .pack_workers import Packer
 from .windows import Window, windows
 
 Hashes = npt.NDArray[np.uint64]

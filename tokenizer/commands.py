@@ -75,15 +75,15 @@ def pack(
     if options.stands_alone(files, out, config, set_):
         if tokenizer is None:
             raise UserError("Name a tokenizer with --tokenizer DIR. `mallam tokenizer FILE... --out DIR` makes one.")
-        from . import packing
+        from . import pack_stage
 
         assert files and out
-        packing.pack(files, out, workers=workers, **settings, **alone)
+        pack_stage.pack(files, out, workers=workers, **settings, **alone)
     else:
         from mallam import pipeline
 
         overrides = [*(set_ or ()), *options.as_overrides("pack", settings, alone, workers)]
-        pipeline.run_stage("pack", options.run_config(config, overrides))  # calls `run` in packing.py
+        pipeline.run_stage("pack", options.run_config(config, overrides))  # calls `run` in pack_stage.py
 
 
 def push(

@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING
 from ..lazy import exports
 
 if TYPE_CHECKING:
+    from .batch import Batch, Rows
     from .catalog import Vocabulary, claim_shards, read_catalog
     from .dataset import ShardDataset
     from .encoder import Encoder
     from .loader import Loader, rank_samples
     from .mixing import data_order
     from .order import DataOrder
-    from .packing import Batch, Rows
     from .reader import Shards, open_shards, run_shards
     from .side_tables import documents_of, held_out_documents, samples_of
     from .writer import Encoded, write_shards
 
 _MODULES = {
-    "Batch": ".packing",
+    "Batch": ".batch",
     "DataOrder": ".order",
     "Encoded": ".writer",
     "Encoder": ".encoder",
     "Loader": ".loader",
-    "Rows": ".packing",
+    "Rows": ".batch",
     "ShardDataset": ".dataset",
     "Shards": ".reader",
     "Vocabulary": ".catalog",

@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from .batch import Batch, Rows, Sample
 from .order import DataOrder
-from .packing import Batch, Ints, Rows, Sample
+from .placement import Ints
 from .reader import Shard, Shards, Split
 
 # Several batches are read in one round: the order is computed once, and slow reads can overlap.

@@ -16,7 +16,7 @@ import xxhash
 
 from ..errors import UserError
 from ..manifest import Format
-from .packing import Ints
+from .placement import Ints
 
 Keys = npt.NDArray[np.uint64]
 

@@ -17,8 +17,9 @@ from ..errors import UserError
 from ..files import cache_folder, digest_of, is_url
 from ..manifest import MANIFEST
 from . import mds
+from .batch import Batch, Rows, Sample
 from .catalog import HELD_OUT, SHARDS, TRAIN, Catalog, Counts, SourceSummary, Vocabulary, read_vocabulary, source_of
-from .packing import Batch, Ints, Rows, Sample
+from .placement import Ints
 from .storage import Cache, ShardFile, read_small, request_pages
 
 if TYPE_CHECKING:

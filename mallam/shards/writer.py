@@ -30,7 +30,7 @@ from .catalog import (
     Vocabulary,
     refuse_changing,
 )
-from .packing import METHODS, Ints, Placements
+from .placement import METHODS, Ints, Placements
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mallam.shards.packing import METHODS, best_fit, concatenate
+from mallam.shards.placement import METHODS, best_fit, concatenate
 
 LENGTHS = st.lists(st.integers(0, 70), max_size=40).map(lambda values: np.array(values, np.int64))
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -55,7 +55,7 @@ from . import existing
 
 if TYPE_CHECKING:
     from .held_out import Candidates
-    from .packer import Packer
+    from .pack_workers import Packer
 
 _TEXT, _TOKENIZER, _EARLIER = "its text", "the tokenizer", "its earlier shards"
 
@@ -187,7 +187,7 @@ def _pack(
     plan: _Plan, inputs: Sequence[Input], data_dir: Path | None, executor: AbstractContextManager[Executor]
 ) -> Catalog:
     """Packs what is out of date, and commits the folder. `data_dir` is that of the run, if there is one."""
-    from .packer import Packer, ShardSink, pack_sources
+    from .pack_workers import Packer, ShardSink, pack_sources
 
     existing.check_folder(plan.tokenizer)
     plan.refuse_overwriting()
