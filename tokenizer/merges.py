@@ -68,8 +68,6 @@ class _Pair(NamedTuple):
     minus_count: int
     key: int
     places: Places
-    rest: Iterator["_Pair"]
-    """The pairs that arose with it and sort after it. Most never reach the queue."""
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -88,17 +86,18 @@ class _Words:
         self._before, self._after = np.roll(places, 1), np.roll(places, -1)
         self._keys = np.full(len(places), -1)
         """The pair that starts at each place, or a negative number."""
-        self._queue: list[_Pair] = []
+        self._queue: list[tuple[_Pair, Iterator[_Pair]]] = []
+        """A heap of pairs, each with those that arose with it and sort after it. Most of these are never needed."""
         self._add_pairs(places)
 
     def next_pairs(self, most: int) -> list[_Pair]:
         """The next pairs in order, as far as none overlaps another, so that they can merge at once."""
         pairs, lefts, rights = list[_Pair](), set[int](), set[int]()
         while self._queue and len(pairs) < most:
-            pair = heapq.heappop(self._queue)
-            self._queue_first(pair.rest)
+            pair, rest = heapq.heappop(self._queue)
+            self._enqueue(rest)
             places = pair.places[self._keys.take(pair.places) == pair.key]
-            now = _Pair(-int(self._weights.take(places).sum()), pair.key, places, iter(()))
+            now = _Pair(-int(self._weights.take(places).sum()), pair.key, places)
             left, right = pair.tokens
             is_next = now.minus_count == pair.minus_count
             if is_next and left not in rights and right not in lefts:
@@ -106,7 +105,7 @@ class _Words:
                 lefts.add(left)
                 rights.add(right)
             elif len(places):
-                heapq.heappush(self._queue, now)
+                self._enqueue(iter([now]))
             if is_next and (left in rights or right in lefts):
                 break
         return pairs
@@ -132,12 +131,11 @@ class _Words:
         places, keys = places[order], keys[order]
         bounds = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
         counts, keys = np.add.reduceat(self._weights[places], bounds[:-1]), keys[bounds[:-1]]
-        pairs: Iterator[_Pair] = (
-            _Pair(-counts.item(at), keys.item(at), places[bounds[at] : bounds[at + 1]], pairs)
+        self._enqueue(
+            _Pair(-counts.item(at), keys.item(at), places[bounds[at] : bounds[at + 1]])
             for at in np.argsort(-counts, kind="stable")
         )
-        self._queue_first(pairs)
 
-    def _queue_first(self, pairs: Iterator[_Pair]) -> None:
+    def _enqueue(self, pairs: Iterator[_Pair]) -> None:
         if pair := next(pairs, None):
-            heapq.heappush(self._queue, pair)
+            heapq.heappush(self._queue, (pair, pairs))
