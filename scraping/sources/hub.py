@@ -195,7 +195,7 @@ def _explained(source: Source) -> Iterator[None]:
         if is_wrong and not (is_offline or _is_transient(error)):
             raise UserError(
                 f"Cannot read the dataset {source.dataset}: {error}. Check its name, `subset`, `split` and `folders`; "
-                "a gated dataset needs HF_TOKEN."
+                "a gated dataset needs HF_TOKEN, and a local path can start with ./ to keep it from the Hub."
             ) from error
         raise (Unavailable if _is_transient(error) else RunError)(
             f"Streaming {source.dataset} failed: {error}. Run the same command to go on from the last finished part."
