@@ -9,12 +9,4 @@ if TYPE_CHECKING:
     from .duplicates.stage import DedupResult, dedup
 
 __all__ = ["CleanResult", "DedupResult", "clean", "dedup"]
-__getattr__ = exports(
-    __name__,
-    {
-        "clean": ".cleaning.stage",
-        "CleanResult": ".cleaning.stage",
-        "dedup": ".duplicates.stage",
-        "DedupResult": ".duplicates.stage",
-    },
-)
+__getattr__ = exports(__name__)

@@ -10,6 +10,4 @@ if TYPE_CHECKING:
     from .pipeline import run, run_stage
 
 __all__ = ["RunConfig", "RunError", "UserError", "load_config", "run", "run_stage"]
-__getattr__ = exports(
-    __name__, {"RunConfig": ".config", "load_config": ".config", "run": ".pipeline", "run_stage": ".pipeline"}
-)
+__getattr__ = exports(__name__)

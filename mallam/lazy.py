@@ -1,19 +1,23 @@
-"""Public names of a package, imported on first use so that light commands start fast."""
+"""A package's names, imported on first use so that light commands start fast."""
 
+import ast
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
-def exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in the relative module given for it."""
+def exports(package: str) -> Callable[[str], Any]:
+    """A module `__getattr__` that carries out the package's import of a name under `if TYPE_CHECKING:`."""
 
     def find(name: str) -> Any:
-        if name not in modules:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = getattr(importlib.import_module(modules[name], package), name)
-        setattr(sys.modules[package], name, value)
-        return value
+        module = sys.modules[package]
+        blocks = (node for node in ast.parse(Path(str(module.__file__)).read_bytes()).body if isinstance(node, ast.If))
+        for line in (line for block in blocks for line in block.body):
+            if isinstance(line, ast.ImportFrom) and any(alias.name == name for alias in line.names):
+                setattr(module, name, getattr(importlib.import_module(f".{line.module}", package), name))
+                return getattr(module, name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find

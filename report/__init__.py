@@ -10,4 +10,4 @@ if TYPE_CHECKING:
     from .tables import connect
 
 __all__ = ["connect", "status", "write_report"]
-__getattr__ = exports(__name__, {"connect": ".tables", "status": ".state", "write_report": ".page"})
+__getattr__ = exports(__name__)

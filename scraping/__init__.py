@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from .stage import scrape
 
 __all__ = ["scrape"]
-__getattr__ = exports(__name__, {"scrape": ".stage"})
+__getattr__ = exports(__name__)

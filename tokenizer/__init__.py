@@ -11,7 +11,4 @@ if TYPE_CHECKING:
     from .training import train_tokenizer
 
 __all__ = ["pack", "prune", "push", "train_tokenizer"]
-__getattr__ = exports(
-    __name__,
-    {"pack": ".pack_stage", "prune": ".pruning", "push": ".pushing", "train_tokenizer": ".training"},
-)
+__getattr__ = exports(__name__)

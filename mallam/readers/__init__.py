@@ -21,7 +21,4 @@ if TYPE_CHECKING:
     from .rows import Messages as Messages
     from .rows import to_messages as to_messages
 
-__getattr__ = exports(
-    __name__,
-    dict.fromkeys(("Block", "Rows", "blocks"), ".block") | dict.fromkeys(("Entry", "Messages", "to_messages"), ".rows"),
-)
+__getattr__ = exports(__name__)

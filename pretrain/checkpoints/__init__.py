@@ -20,4 +20,4 @@ if TYPE_CHECKING:
     from .rank_file import Reader
 
 __all__ = ["Checkpoint", "Damaged", "Reader", "find_checkpoint", "list_checkpoints"]
-__getattr__ = exports(__name__, {"Reader": ".rank_file"})
+__getattr__ = exports(__name__)

@@ -11,14 +11,4 @@ if TYPE_CHECKING:
     from .zero import Slice
 
 __all__ = ["Engine", "Gradients", "Slice", "check_init_from", "model_config", "start_process_group"]
-__getattr__ = exports(
-    __name__,
-    {
-        "Engine": ".core",
-        "Gradients": ".core",
-        "Slice": ".zero",
-        "check_init_from": ".architecture",
-        "model_config": ".architecture",
-        "start_process_group": ".group",
-    },
-)
+__getattr__ = exports(__name__)
