@@ -19,7 +19,11 @@ events.jsonl. Every row has `event`, `time` and `attempt`. An attempt is one gro
               ranks: [{host, pid, parameters, optimizer, total_parameters}]. Training goes on after `step`.
     change    step, changes: {key: [old, new]}
     save      step, checkpoint, reason, bytes, seconds, held_s
-    heldout   step, loss, sources: {name: loss}, seconds
+    heldout   step, loss (of the sources in the mix), sources: {name: loss}, seconds,
+              best: {step, loss}, only while that earlier step is clearly better
+    upturn    step, loss, best, is_last: held-out loss has turned upward, or has ended above its best
+    tasks     step, seconds, scores: {task: {scored, accuracy, interval, chance, answer_bits_per_byte}}
+    cap       step, last_step, steps: the schedule now ends at `last_step`, to fit the cap
     skip      step, the update was not finite
     rollback  step, to_step, reason, lr_factor, deferred
     profile   file
@@ -87,7 +91,15 @@ def sentence(event: Row) -> str | None:
             changes = ", ".join(f"{key} from {old} to {new}" for key, (old, new) in event["changes"].items())
             return f"Changed after step {step:,}: {changes}."
         case "heldout" if event["loss"] is not None:
-            return f"Step {step:,}: held-out loss {event['loss']:.4f}."
+            return f"Step {step:,}: loss {event['loss']:.4f} on a sample of held-out text."
+        case "upturn":
+            return _upturn(event)
+        case "tasks":
+            return f"Step {step:,}: {task_scores(event) or 'no question fits the context'}."
+        case "cap" if event["last_step"] < event["steps"]:
+            return f"The cap allows {event['last_step']:,} of the {event['steps']:,} steps, so the rate decays by then."
+        case "cap":
+            return f"The cap now allows all {event['steps']:,} steps."
         case "profile":
             return f"The trace is train/{event['file']}. Open it in Perfetto."
         case "note":
@@ -109,6 +121,25 @@ def sentence(event: Row) -> str | None:
         case "exit":
             return f"Training stopped after step {step:,}. {event['message']}"
     return None
+
+
+def task_scores(event: Row) -> str:
+    def phrase(name: str, score: Row) -> str:
+        bits = f", right answer {bits:.3f} bits/byte" if (bits := score["answer_bits_per_byte"]) else ""
+        return f"{name} {score['accuracy']:.1%} (chance {score['chance']:.0%}{bits})"
+
+    return ", ".join(phrase(name, score) for name, score in event["scores"].items())
+
+
+def _upturn(event: Row) -> str:
+    best = event["best"]
+    rise = f"from {best['loss']:.4f} at step {best['step']:,} to {event['loss']:.4f} at step {event['step']:,}"
+    if not event["is_last"]:
+        return f"Held-out loss has risen {rise}. It may fall again as the rate decays; the best checkpoint is kept."
+    return (
+        f"Held-out loss rose {rise}, so step {best['step']:,} is the model, unless export.step names another. "
+        "More text, fewer steps or more train.weight_decay would probably give a better one."
+    )
 
 
 class StepLog:

@@ -65,8 +65,6 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         vocabulary, context, batch = 4096, 256, 8 * workers
     steps = max(int(float(f"{min(wanted, available) / (context * batch):.2g}")), 50)
     train = {"steps": steps, "global_batch": batch, "workers": workers, "precision": "fastest"}
-    if not machine.gpu_memory:  # a whole batch from each of twenty sources would take a quarter of the run
-        train["heldout_samples"] = 2 * workers
     return {
         "tokenizer": {"vocab_size": min(vocabulary, max(text_bytes // 200 // 256 * 256, 512))},
         "pack": {"context": context},

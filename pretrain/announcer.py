@@ -9,11 +9,11 @@ from mallam.console import Progress, harmless_writes, say, warn
 
 from .recovery.restarts import reason_to_worry
 
-_WARNINGS = ("failure", "damaged", "rollback", "skip", "wait", "note")
+_WARNINGS = ("failure", "damaged", "rollback", "skip", "wait", "note", "upturn", "cap")
 
 
 def _needs_a_person(event: runlog.Row) -> bool:
-    return event["event"] in ("exit", "rollback", "damaged", "wait") or event.get("kind") == "stalled"
+    return event["event"] in ("exit", "rollback", "damaged", "wait", "upturn", "cap") or event.get("kind") == "stalled"
 
 
 class Announcer:

@@ -75,6 +75,14 @@ class HostGroup:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part of the items. The parts differ by at most one, and may be empty."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+
+    def join(self, share: list[T]) -> list[T]:
+        """All ranks' parts, in order."""
+        return [item for part in self.gather(share) for item in part]
+
     def from_leader(self, decide: Callable[[], T]) -> T:
         """Calls `decide` on rank 0, and returns its result on every rank."""
         box: list[Any] = [decide() if self.leads else None]

@@ -27,6 +27,7 @@ class Requests(NamedTuple):
 
     stop: bool
     save: bool
+    last_step: int
 
 
 class StepLogger:
@@ -65,7 +66,7 @@ class StepLogger:
         """Logs a step, and returns the group's requests. `waited` has this rank's total waits for data and saves."""
         timings = self._engine.timings() | {key: waited[key] - self._waited[key] for key in waited}
         columns = self._group.columns([*(timings[key] for key in _SECONDS), timings["peak_memory_bytes"], *mine])
-        *seconds, memory, stop, save = columns
+        *seconds, memory, stop, save, last_step = columns
         now, is_first = time.monotonic(), not self.last_seconds
         self.last_seconds, self._began, self._waited = now - self._began, now, waited
         if self._log:
@@ -74,7 +75,7 @@ class StepLogger:
             self._write(self._log, row, ranks, positions)
             if not is_first and self._group.size > 1:
                 self._judge_link(ranks["communication_s"])
-        return Requests(stop=any(stop), save=bool(save[0]))
+        return Requests(stop=any(stop), save=bool(save[0]), last_step=int(last_step[0]))
 
     def sync(self) -> None:
         if self._log:

@@ -14,18 +14,26 @@ from mallam.config import RunConfig
 from mallam.shards import Batch, DataOrder, Loader, Shards, data_order, run_shards
 from mallam.shards.order import Phase
 
-from .checkpoints import Checkpoint, CheckpointManager, Lineage, Reader
+from .cap import CapClock, choose_last_step, ending_at
+from .checkpoints import Checkpoint, CheckpointManager, Lineage, Reader, list_checkpoints
 from .engine import Engine, Gradients, model_config
 from .engine.architecture import Shape
 from .engine.recipe import Recipe, choose_recipe
+from .evaluation.in_training import Scorer
 from .group import HostGroup, join_process_group
 from .launch.rank import Job, RankState
 from .logs import Profiler, Requests, StepLogger
 from .outcomes import Outcome
 from .recovery import spikes
-from .recovery.spikes import Rollback, as_ranges, first_untouched, lr_factor, sample_numbers
-from .resume import Resume, State, config_record, recipe_values
+from .recovery.spikes import Guard, Rollback, as_ranges, first_untouched, lr_factor, sample_numbers
+from .resume import Resume, State, config_record, ramp_between, recipe_values
 from .saver import Saver, load_share
+
+_CAP_KEYS = {"train.max_hours", "train.max_cost", "train.price_per_gpu_hour", "train.steps"}
+_ENDED_BY_CAP = (
+    "That is as far as train.max_hours or train.max_cost allows. `mallam eval` and `mallam export` take the model as "
+    "it is. To train further, raise the cap."
+)
 
 
 def run_rank(job: Job, rank: RankState) -> Outcome:
@@ -37,13 +45,13 @@ def run_rank(job: Job, rank: RankState) -> Outcome:
 
 
 def train(run: "Trainer") -> Outcome:
-    engine, saver, settings = run.engine, run.saver, run.config.train
+    engine, saver, scorer, settings = run.engine, run.saver, run.scorer, run.config.train
     state = run.first_state
-    while state.step < settings.steps:
+    while state.step < run.schedule(state).steps:
         step = state.step + 1
         with run.profiler.step(step):
             gradients = engine.gradients(run.next_batch(step))
-            lr = engine.learning_rate(step) * lr_factor(run.lineage.rollbacks, step) * state.ramp.factor_at(step)
+            lr = run.learning_rate(state, step)
             finite = math.isfinite(gradients.loss) and math.isfinite(gradients.grad_norm)
             if finite:
                 engine.apply(lr)
@@ -55,14 +63,19 @@ def train(run: "Trainer") -> Outcome:
             if state.guard.is_spiking(settings.spikes):
                 saver.wait()
                 return run.roll_back(state)
-            if reason := saver.reason_to_save(state, requests.stop, requests.save):
+            end_moved, is_last = requests.last_step != run.schedule(state).steps, step == requests.last_step
+            if end_moved:
+                state = run.move_end(state, requests.last_step)
+            state = scorer.heldout_if_due(state, is_last)
+            if reason := saver.reason_to_save(state, requests, end_moved):
                 saver.save_in_background(state, reason)
             if requests.stop:
                 break
-            if run.heldout_is_due(step):
-                run.measure_heldout(step)
+            scorer.tasks_if_due(step, is_last)
     saver.wait()
-    return Outcome("done") if state.step >= settings.steps else Outcome("evicted", "A worker was told to stop.")
+    if state.step < run.schedule(state).steps:
+        return Outcome("evicted", "A worker was told to stop.")
+    return Outcome("done") if state.step >= settings.steps else Outcome("budget", _ENDED_BY_CAP)
 
 
 class Trainer:
@@ -86,21 +99,38 @@ class Trainer:
         loaded = self._restore(newest)
         load_s, checkpoint = time.monotonic() - began, loaded[0] if loaded else None
         self.lineage = group.from_leader(lambda: self._begin(checkpoint))
+        self._full_schedule = self._recipe(config)
         self.first_state = state = self._resumed_state(loaded[1]) if loaded else State()
 
         saved_order = checkpoint.manifest["order"] if checkpoint else None
         self._order = _data_order(state, config, shards, saved_order, self.lineage.rollbacks)
-        plan = (self._share(batch) for batch in self._global_batches())
+        plan = (group.share(batch) for batch in self._global_batches())
         self._loader = Loader(shards, self._order, plan, pin_memory=self.engine.device.type == "cuda")
         self.saver = Saver(job, self.engine, self._manager, rank, self._description(), self._logger.sync)
         self.profiler = Profiler(job.task, group, rank, self._logger.event)
+        self.scorer = Scorer(config, shards, self._order, self.engine, group, rank, self._logger)
+        self._clock = CapClock(config, group.size) if group.leads else None
         self._log_start(checkpoint, load_s)
+        if loaded:
+            self.first_state = self._reconsidered(state, *loaded)
+        rank.enter("compiling")
+        self._logger.restart_clock()
 
     def close(self) -> None:
         """Frees all that the attempt holds: under torchrun or Slurm, the next one runs in the same process."""
         self.profiler.finish()
         for part in (self._loader, self._logger, self.saver, self.engine, self.group):
             part.close()
+
+    def schedule(self, state: State) -> Recipe:
+        return ending_at(self._full_schedule, state.last_step)
+
+    def learning_rate(self, state: State, step: int) -> float:
+        return (
+            self.schedule(state).learning_rate(step)
+            * lr_factor(self.lineage.rollbacks, step)
+            * state.ramp.factor_at(step)
+        )
 
     def next_batch(self, step: int) -> Batch:
         """Also sets the random state, which is a function of the step and so needs no saving."""
@@ -120,32 +150,20 @@ class Trainer:
             row["skipped"] = True
             self._logger.event("skip", step=state.step)
         waited = {"data_s": self._loader.waited_seconds, "save_s": self.saver.held_s}
-        mine = Requests(stop=self.rank.stop_requested, save=self.saver.is_overdue())
+        mine = Requests(self.rank.stop_requested, self.saver.is_overdue(), self._last_step(state))
         requests = self._logger.step(row, gradients.positions, waited, mine)
         self.rank.stepped(state.step, gradients.loss, self._logger.last_seconds)
+        if self._clock:
+            self._clock.step_seconds.append(self._logger.last_seconds)
         return requests
 
-    def heldout_is_due(self, step: int) -> bool:
-        train = self.config.train
-        every = -(-train.steps // 10) if train.heldout_every is None else train.heldout_every
-        return every > 0 and (step % every == 0 or step == train.steps)
-
-    def measure_heldout(self, step: int) -> None:
-        began, train, sums = time.monotonic(), self.config.train, {}
-        with self.rank.during("evaluating"), torch.profiler.record_function("heldout"):
-            for name, source in self._shards.sources.items():
-                available = len(source.held_out)
-                if count := min(available, train.heldout_samples or train.global_batch):
-                    # From all over the split, whose languages stand one after another.
-                    mine = self._share([available * number // count for number in range(count)])
-                    sums[name] = self.engine.evaluate(source.held_out.batch(mine))
-                    self.rank.tick()
-        seconds = time.monotonic() - began
-        if tokens := sum(count for _, count in sums.values()):
-            sources = {name: total / count for name, (total, count) in sums.items() if count}
-            loss = sum(total for total, _ in sums.values()) / tokens
-            self._logger.event("heldout", step=step, loss=loss, sources=sources, seconds=round(seconds, 3))
-        self._logger.leave_out(seconds)
+    def move_end(self, state: State, last_step: int) -> State:
+        """Fits the schedule to the cap. Where that raises the rate, it warms up again."""
+        old, new = self.schedule(state), ending_at(self._full_schedule, last_step)
+        self._logger.event("cap", step=state.step, last_step=last_step, steps=self.config.train.steps)
+        guard = Guard() if new.steps > old.steps else state.guard  # a higher rate raises the loss, rightly
+        capped = last_step if last_step < self.config.train.steps else None
+        return replace(state, last_step=capped, guard=guard, ramp=ramp_between(old, new, state))
 
     def roll_back(self, state: State) -> Outcome:
         """Puts the rollback on disk and ends the attempt. The next one loads the earlier checkpoint."""
@@ -158,6 +176,22 @@ class Trainer:
             self._manager.roll_back(spikes.plan_rollback(state.guard, train.spikes, *place))
         self.group.gather(None)
         return Outcome("rolled_back")
+
+    def _last_step(self, state: State, cap_changed: bool = False) -> int:
+        """Where the run should end. Only rank 0 looks at the clock."""
+        if self._clock is None or (state.step >= self.schedule(state).steps and not cap_changed):
+            return self.schedule(state).steps
+        left = self._clock.steps_left(reserve_s=self.saver.seconds + sum(self.scorer.seconds.values()))
+        return choose_last_step(self._full_schedule, state.step, self.schedule(state).steps, left, cap_changed)
+
+    def _reconsidered(self, state: State, checkpoint: Checkpoint, resume: Resume) -> State:
+        """The loaded state, with a best step to compare with, and with its end moved if the user changed a cap."""
+        cap_changed = bool(resume.changes.keys() & _CAP_KEYS) or checkpoint.manifest["reason"] == "fork"
+        last_step = self.group.from_leader(lambda: self._last_step(state, cap_changed))
+        if last_step > self.schedule(state).steps:
+            state = self.move_end(state, last_step)
+        saved = self.group.from_leader(lambda: [each.step for each in list_checkpoints(self.config.run_dir)])
+        return self.scorer.heldout_at_resume(state, saved)
 
     def _next_checkpoint(self) -> tuple[Checkpoint, Resume] | None:
         def on_leader() -> tuple[Checkpoint, Resume] | None:
@@ -188,7 +222,7 @@ class Trainer:
         return self._manager.lineage
 
     def _resumed_state(self, resume: Resume) -> State:
-        state, changes = resume.state(self._recipe(self.config), list(self._shards.sources))
+        state, changes = resume.state(self._full_schedule, list(self._shards.sources))
         if changes:
             self._logger.event("change", step=state.step, changes=changes)
         new_recipe = recipe_values(self._given.train, self._recipe(self._given))
@@ -209,11 +243,6 @@ class Trainer:
             yield sample_numbers(
                 self.lineage.rollbacks, state.position + ahead * train.global_batch, train.global_batch
             )
-
-    def _share(self, items: Sequence[int]) -> Sequence[int]:
-        """This rank's part of the items. The parts differ by at most one, and may be empty."""
-        rank, size = self.group.rank, self.group.size
-        return items[len(items) * rank // size : len(items) * (rank + 1) // size]
 
     def _description(self) -> dict[str, Any]:
         """What every checkpoint of this attempt says of itself."""
@@ -247,8 +276,6 @@ class Trainer:
             ranks=ranks,
         )
         self.rank.step = self.first_state.step
-        self.rank.enter("compiling")
-        self._logger.restart_clock()
 
 
 def _data_order(

@@ -13,9 +13,11 @@ from mallam.config import RunConfig
 from mallam.config.train import TrainConfig
 from mallam.errors import UserError
 
+from .cap import ending_at
 from .checkpoints import Checkpoint
 from .engine.architecture import TRANSFORMERS_NAMES, global_rope
 from .engine.recipe import Recipe
+from .evaluation.best import Best
 from .recovery.spikes import Guard
 
 # The recipe: the `train` keys that decide what a run learns. Each has its default of the first release, whose
@@ -61,17 +63,23 @@ class State:
     total_tokens: int = 0
     guard: Guard = field(default_factory=Guard)
     ramp: Ramp = field(default_factory=Ramp)
+    best: Best | None = None
+    last_step: int | None = None
+    """Where a cap makes the run end, if that is before `train.steps`."""
 
     def after(self, loss: float, grad_norm: float, tokens: int, train: TrainConfig) -> "State":
         step = self.step + 1
         new_mix = any(mix.from_step == step for mix in train.mix)  # its loss has another level
         guard = (Guard() if new_mix else self.guard).after(loss, grad_norm, train.spikes)
-        return State(step, self.position + train.global_batch, self.total_tokens + tokens, guard, self.ramp)
+        position, total_tokens = self.position + train.global_batch, self.total_tokens + tokens
+        return replace(self, step=step, position=position, total_tokens=total_tokens, guard=guard)
 
     @staticmethod
     def of(manifest: Mapping[str, Any]) -> "State":
         guard, ramp = Guard.from_json(manifest["guard"]), Ramp(*manifest.get("ramp", ()))
-        return State(manifest["step"], manifest["position"], manifest["total_tokens"], guard, ramp)
+        best = Best(**manifest["best"]) if manifest.get("best") else None
+        last_step = manifest.get("last_step")
+        return State(manifest["step"], manifest["position"], manifest["total_tokens"], guard, ramp, best, last_step)
 
 
 def config_record(config: RunConfig, sources: Sequence[str], recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +134,8 @@ class Resume:
         changes = self.changes | ({"sources": [before, sorted(sources)]} if before != sorted(sources) else {})
         guard = Guard() if moves_the_loss(changes) else state.guard
         old = replace(recipe, **{key: self._recipe[key] for key in _SCHEDULE if self._recipe[key] != "auto"})
-        return replace(state, guard=guard, ramp=ramp_between(old, recipe, state)), changes
+        ramp = ramp_between(ending_at(old, state.last_step), ending_at(recipe, state.last_step), state)
+        return replace(state, guard=guard, ramp=ramp), changes
 
     def refuse_another_model(self, model_config: Mapping[str, Any], tokenizer: str, context: int) -> None:
         step = self._manifest["step"]

@@ -17,6 +17,7 @@ from .checkpoints.rank_file import TensorSlice, Values
 from .engine import Engine, Slice
 from .group import HostGroup
 from .launch.rank import Job, RankState
+from .logs import Requests
 from .outcomes import GaveUp
 from .resume import State
 
@@ -52,6 +53,8 @@ class Saver:
     ) -> None:
         self.held_s = 0.0
         """For how long saving has held this rank's training, in all."""
+        self.seconds = 0.0
+        """On rank 0, what the last save took."""
         self._config, self._attempt = job.task.config, job.fence.attempt
         self._engine, self._manager, self._rank = engine, manager, rank
         self._description, self._before_commit = description, before_commit
@@ -65,15 +68,17 @@ class Saver:
         minutes, idle = self._config.checkpoint.every_minutes, not self._in_flight or self._in_flight.done()
         return idle and minutes is not None and time.monotonic() - self._last_began >= 60 * minutes
 
-    def reason_to_save(self, state: State, stop: bool, overdue: bool) -> str | None:
+    def reason_to_save(self, state: State, requests: Requests, end_moved: bool) -> str | None:
         if self._in_flight and self._in_flight.done():
             self.wait()  # a save that failed must stop training now, not at the next one
         settings = self._config.checkpoint
         reasons = {
             "steps": any(every and state.step % every == 0 for every in (settings.every_steps, settings.keep_every)),
-            "end": state.step >= self._config.train.steps,
-            "notice": stop,
-            "minutes": overdue,
+            "end": state.step >= requests.last_step,
+            "notice": requests.stop,
+            "minutes": requests.save,
+            "cap": end_moved,
+            "best": state.best is not None and state.best.step == state.step,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -124,11 +129,11 @@ class Saver:
             problem = storage_problem(error)
             raise GaveUp(f"Step {state.step} could not be saved. {problem}") if problem else error
         if self._manager:
-            seconds = round(time.monotonic() - self._last_began, 3)
+            self.seconds = round(time.monotonic() - self._last_began, 3)
             facts = {"checkpoint": checkpoint.name, "reason": reason, "bytes": checkpoint.size}
-            times = {"seconds": seconds, "held_s": round(held_s, 5)}
+            times = {"seconds": self.seconds, "held_s": round(held_s, 5)}
             runlog.log_event(self._config.run_dir, "save", self._attempt, step=state.step, **facts, **times)
-            self._manager.prune(state.guard.last_safe_step(state.step))
+            self._manager.prune(state.guard.last_safe_step(state.step), state.best and state.best.step)
 
     def _write(self, checkpoint: Checkpoint, slices: list[TensorSlice]) -> dict[str, Any] | OSError:
         path = checkpoint.path / rank_file_name(self._group.rank)

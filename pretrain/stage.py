@@ -25,6 +25,7 @@ from .checkpoints import (
     roll_back_to,
 )
 from .engine.architecture import check_base, check_init_from, model_config
+from .evaluation.tasks import check_tasks
 from .launch import launcher
 from .launch.rank import Task
 from .release.models import refuse_damaged
@@ -44,6 +45,8 @@ def train(
 def check(config: RunConfig) -> None:
     if config.sources and not config.train.shards:
         check_mix(config.train.mix, config.sources)
+    if config.train.tasks_every and not config.eval.tasks:
+        raise UserError("train.tasks_every is set, but there is no task to score. Name their files in eval.tasks.")
     if config.model.init_from and why_outdated(config):
         check_base(config)
     if (newest := _newest(config)) is None or config.model.init_from:
@@ -61,7 +64,7 @@ def why_outdated(config: RunConfig) -> str | None:
     newest = _newest(config)
     if newest is None:
         return "there is no checkpoint yet"
-    if newest.step < (steps := Resume(config, newest).kept_config().train.steps):
+    if newest.step < (steps := _steps(config, newest)):
         return f"saved at step {newest.step:,} of {steps:,}"
     if not newest.seems_whole:
         return f"the checkpoint {newest.name} lacks some of its bytes"
@@ -74,7 +77,14 @@ def run(
     origin: str | None = None,
     profile: tuple[int, int] | None = None,
 ) -> None:
-    if rollback_to is None and (newest := _newest(config)):
+    if (newest := _newest(config)) and (newest.step if rollback_to is None else rollback_to) > _steps(config, newest):
+        saved = ", ".join(str(checkpoint.step) for checkpoint in list_checkpoints(config.run_dir))
+        raise UserError(
+            f"train.steps is {_steps(config, newest):,}, and the run is already at step {newest.step:,}. Set it back, "
+            "or train the shorter run in another run_dir. To end earlier here, go back to a step below it with "
+            f"`mallam train --rollback-to STEP`; export.step takes a checkpoint as it is. The saved steps are {saved}."
+        )
+    if rollback_to is None and newest:
         if profile and profile[1] <= newest.step:
             raise UserError(f"--profile: the run is already past those steps, at step {newest.step}. Name later ones.")
         if changes := _changes_after_the_end(config, newest):
@@ -111,6 +121,8 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
     if config.model.init_from and _newest(config) is None:
         refuse_damaged(config.model.init_from)
     model_config(config.model, shards.vocabulary.size, shards.context)  # likewise
+    if config.train.tasks_every:
+        check_tasks(config)
     if origin and rollback_to is not None:
         raise UserError("Give --from or --rollback-to, not both.")
     if origin and not is_forked_from(config.run_dir, origin):
@@ -125,10 +137,16 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
     claim_shards(shards, config.run_dir)
 
 
+def _steps(config: RunConfig, newest: Checkpoint) -> int:
+    return Resume(config, newest).kept_config().train.steps
+
+
 def _changes_after_the_end(config: RunConfig, newest: Checkpoint) -> str | None:
     resume = Resume(config, newest)
-    if newest.step < resume.kept_config().train.steps:
+    if newest.step < (steps := resume.kept_config().train.steps):
         return None
+    if newest.step > steps:
+        return f"train.steps is {steps:,}, and the run is already at step {newest.step:,}"
     added = [f"the text of {name} was added" for name in _added_sources(config, newest)]
     return "; ".join(resume.recipe_changes() + added) or None
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _FINISH_S = 20.0
 _RETRY_S = 60.0
 _LOOK_S = 2.0
+_OF_A_TASK = ("accuracy", "answer_bits_per_byte")
 _MIRRORED = (
     "attempt",
     "loss",
@@ -103,6 +104,9 @@ def _mirror(folder: Path, options: dict[str, Any]) -> None:
 def mirrored(row: runlog.Row) -> dict[str, Any] | None:
     if "event" not in row:
         return {key: row[key] for key in ("step", *_MIRRORED) if row.get(key) is not None}
+    if row["event"] == "tasks":
+        scores = {f"{key}/{name}": score[key] for name, score in row["scores"].items() for key in _OF_A_TASK}
+        return {"step": row["step"]} | {key: value for key, value in scores.items() if value is not None}
     if row["event"] != "heldout":
         return None
     sources = {f"heldout/{name}": loss for name, loss in row["sources"].items()}

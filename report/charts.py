@@ -12,7 +12,7 @@ from .diagnosis import PHASES, step_seconds
 from .history import Incident
 
 Point = tuple[float, float]
-_MARKED = ("eviction", "failure", "resize", "rollback")
+_MARKED = ("eviction", "failure", "resize", "rollback", "upturn", "cap")
 _MOST_BRANCHES = 300
 _TIMELINE_STEPS = 12
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 16, 26

@@ -11,7 +11,7 @@ from mallam.files import write_text
 from mallam.shards import read_catalog
 
 from . import charts
-from .history import standing_measurements
+from .history import standing_events
 from .page import is_page, templates
 
 _TITLE = "a mallam comparison"
@@ -45,11 +45,13 @@ def _curves(model: dict[str, Any], priced: bool) -> dict[str, list[runlog.Row]]:
     if not (size := sum(count.text_bytes for count in counts)):
         return {}
     scale, events = sum(count.tokens for count in counts) / size / math.log(2), runlog.read_events(run_dir)
-    rows = [row for row in runlog.standing(runlog.read_metrics(run_dir), events) if row["step"] <= model["step"]]
+    rows = [
+        row for row in runlog.standing(runlog.read_metrics(run_dir), events) if row["step"] <= model["steps_trained"]
+    ]
     rate = (model["price_per_gpu_hour"] if priced else 1) / 3600
     costs = accumulate(row["seconds"] * row["workers"] * rate for row in rows)
     places = {row["step"]: {"tokens": row["total_tokens"], "cost": cost} for row, cost in zip(rows, costs, strict=True)}
     return {
         kind: [places[r["step"]] | {"bits": r["loss"] * scale} for r in losses if r["step"] in places and r["loss"]]
-        for kind, losses in (("training", rows), ("measured", standing_measurements(events)))
+        for kind, losses in (("training", rows), ("measured", standing_events(events, "heldout")))
     }

@@ -14,7 +14,7 @@ class Incident:
     time: float
     step: int | None
     kind: str
-    """eviction, failure, resize, rollback, skip, damaged or change."""
+    """eviction, failure, resize, rollback, skip, damaged, change, upturn or cap."""
     text: str
 
 
@@ -22,7 +22,7 @@ def incidents(events: Sequence[Row]) -> list[Incident]:
     return [
         Incident(e["time"], e.get("step"), "eviction" if e.get("kind") == "evicted" else e["event"], sentence(e) or "")
         for e in events
-        if e["event"] in ("failure", "resize", "rollback", "skip", "damaged", "change")
+        if e["event"] in ("failure", "resize", "rollback", "skip", "damaged", "change", "upturn", "cap")
     ]
 
 
@@ -41,11 +41,11 @@ def last_checkpoint(events: Sequence[Row]) -> Row | None:
     return saves[-1] if saves else None
 
 
-def standing_measurements(events: Sequence[Row]) -> list[Row]:
-    """The held-out losses that were not taken on a branch since abandoned."""
+def standing_events(events: Sequence[Row], kind: str) -> list[Row]:
+    """The events of a kind, such as held-out losses, that are not of a branch since abandoned."""
     kept: list[Row] = []
     for event in events:
-        if event["event"] == "heldout":
+        if event["event"] == kind:
             kept.append(event)
         elif event["event"] in ("start", "rollback"):
             kept = [earlier for earlier in kept if earlier["step"] <= event.get("to_step", event["step"])]
@@ -91,7 +91,7 @@ def time_shares(rows: Sequence[Row], events: Sequence[Row]) -> dict[str, Share]:
         workers = _held(event, workers)
         paid = min(workers, _held(following, workers))  # as the run's cost is counted across a restart
         launched = {"launch": True, "start": False, "failure": False, "exit": False}.get(event["event"], launched)
-        if event["event"] == "heldout":
+        if event["event"] in ("heldout", "tasks"):
             shares["evaluating"] = shares["evaluating"].plus(event["seconds"], workers)
         if event["event"] != "exit" or event["outcome"] == "interrupted":
             whole = whole.plus(following["time"] - event["time"], paid)

@@ -18,11 +18,11 @@ from mallam.manifest import Format
 
 from . import charts, history
 from .corpus import corpus
-from .state import current_verdict, status_of
+from .state import current_verdict, evaluation, status_of
 
 REPORT = "report.html"
 _MOST_INCIDENTS = 200
-_COMPARISON, _EVALUATION = Format("tokenizer comparison", 1), Format("evaluation", 1)
+_COMPARISON = Format("tokenizer comparison", 1)
 
 
 def write_report(config: RunConfig, out: Path | None = None) -> Path:
@@ -32,16 +32,16 @@ def write_report(config: RunConfig, out: Path | None = None) -> Path:
         raise UserError(f"{out} exists and is not a report of mallam's. Move it, or name another file with --out.")
     view = backup.view(config)
     config = view.config
-    events = runlog.read_events(config.run_dir)
+    events, compared = runlog.read_events(config.run_dir), config.data_dir / "tokenizer" / "comparison.json"
     values = {
         "name": config.run_dir.name,
         "written": time.time(),
         "status": status_of(view),
         "corpus": corpus(config),
-        "tokenizer": _stored(config.data_dir / "tokenizer" / "comparison.json", _COMPARISON),
+        "tokenizer": _COMPARISON.read(compared) if compared.exists() else None,
         "training": _training(config, events),
         "cluster": _cluster(config, events),
-        "evaluation": _stored(config.run_dir / "eval" / "results.json", _EVALUATION),
+        "evaluation": evaluation(config),
     }
     write_text(out, templates().get_template("report.html").render(values))
     return out
@@ -56,23 +56,20 @@ def is_page(path: Path, title: str) -> bool:
     return not head or (head.lstrip().startswith(b"<!doctype html>") and f": {title}</title>".encode() in head)
 
 
-def _stored(path: Path, format: Format) -> Any:
-    return format.read(path) if path.exists() else None
-
-
 def _training(config: RunConfig, events: list[runlog.Row]) -> dict[str, Any] | None:
     rows = runlog.read_metrics(config.run_dir)
     if not rows:
         return None
     standing, branches = runlog.standing(rows, events), history.abandoned_branches(rows, events)
     incidents = history.incidents(events)
-    held_out = [(e["step"], e["loss"]) for e in history.standing_measurements(events) if e["loss"] is not None]
+    held_out = [(e["step"], e["loss"]) for e in history.standing_events(events, "heldout") if e["loss"] is not None]
     shares = history.time_shares(rows, events)
     return {
         "first_loss": next((row["loss"] for row in standing if row["loss"] is not None), None),
         "loss": charts.line_chart("loss", standing, branches, incidents, held_out, (980, 300)),
         "lr": charts.line_chart("lr", standing, branches, incidents),
         "grad_norm": charts.line_chart("grad_norm", standing, branches, incidents),
+        "tasks": history.standing_events(events, "tasks"),
         "incidents": incidents[-_MOST_INCIDENTS:],
         "incident_count": len(incidents),
         "shares": shares,

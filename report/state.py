@@ -13,10 +13,12 @@ from mallam.errors import UserError
 from mallam.folders import DATA_FOLDERS, RUN_FOLDERS
 from mallam.inputs import listing_once
 from mallam.lease import seems_held
+from mallam.manifest import Format
 
 from .diagnosis import STEPS_JUDGED, Verdict, diagnose, last_attempt
-from .history import incidents, last_checkpoint, standing_measurements
+from .history import incidents, last_checkpoint, standing_events
 
+_EVALUATION = Format("evaluation", 1)
 _ROWS_READ = 2000
 _RECENT_STEPS = 50
 _INCIDENTS_PRINTED = 5
@@ -32,11 +34,12 @@ def status(config: RunConfig) -> dict[str, Any]:
 def status_of(view: backup.View) -> dict[str, Any]:
     config = view.config
     running = view.running if view.parts else seems_held(runlog.folder(config.run_dir))
-    training = _training(config, running)
+    stages = _stages_in_backup(view) if view.parts else _stages(config)
+    training = _training(config, running, evaluated={"name": "eval", "state": "done", "reason": None} in stages)
     saved = training["checkpoint"]["step"] if training and training["checkpoint"] else 0
     lag = view.backup and {"steps_behind": max(saved - view.backup["step"], 0), "is_source": bool(view.parts)}
     return {
-        "stages": _stages_in_backup(view) if view.parts else _stages(config),
+        "stages": stages,
         "training": training,
         "backup": view.backup and lag and view.backup | lag,
     }
@@ -82,7 +85,7 @@ def current_verdict(config: RunConfig, events: list[runlog.Row]) -> tuple[Verdic
     return (diagnose(rows, starts[-1]), rows, starts[-1]) if starts else None
 
 
-def _training(config: RunConfig, running: bool) -> dict[str, Any] | None:
+def _training(config: RunConfig, running: bool, evaluated: bool) -> dict[str, Any] | None:
     events = runlog.read_events(config.run_dir)
     if not events:
         return None
@@ -91,6 +94,8 @@ def _training(config: RunConfig, running: bool) -> dict[str, Any] | None:
     last, recent = rows[-1] if rows else {}, rows[-_RECENT_STEPS:]
     step = (last or start).get("step", 0)
     steps = start.get("steps", config.train.steps) if running else config.train.steps
+    measured, scored, cap = (_last(standing_events(events, kind), kind) for kind in ("heldout", "tasks", "cap"))
+    last_step = min(steps, cap["last_step"]) if cap and cap["last_step"] < cap["steps"] else steps
     spent = next((event for event in reversed(events) if "hours" in event), {})
     checkpoint, verdict = last_checkpoint(events), current_verdict(config, events)
     state = _state(events, running)
@@ -102,15 +107,35 @@ def _training(config: RunConfig, running: bool) -> dict[str, Any] | None:
         "steps": steps,
         "seconds_since_step": round(time.time() - last["time"], 1) if last else None,
         **{key: last.get(key) for key in ("loss", "total_tokens", "workers", "mfu")},
-        "heldout_loss": _last(standing_measurements(events), "heldout").get("loss"),
+        **_heldout(config, measured, evaluated and not running),
+        "best_step": measured.get("best", {}).get("step") if config.export.step is None else None,
+        "tasks": {key: scored[key] for key in ("step", "scores")} if scored else None,
+        "last_step": last_step,
         "tokens_per_s": median(row["tokens_per_s"] for row in recent) if recent else None,
-        "seconds_left": max(steps - step, 0) * median(row["seconds"] for row in recent) if recent else None,
+        "seconds_left": max(last_step - step, 0) * median(row["seconds"] for row in recent) if recent else None,
         "checkpoint": checkpoint and {key: checkpoint[key] for key in ("checkpoint", "step", "time")},
         "hours": spent.get("hours"),
         "cost": spent.get("cost"),
         "verdict": verdict and asdict(verdict[0]),
         "incidents": [asdict(incident) for incident in incidents(events)],
     }
+
+
+def evaluation(config: RunConfig) -> dict[str, Any] | None:
+    """eval/results.json. `own` is the eval stage's score of the run's model on held-out text, or None."""
+    if not (path := config.run_dir / "eval" / "results.json").exists():
+        return None
+    stored = _EVALUATION.read(path)
+    wanted = (stored["current"], stored.get("windows"), "held-out")
+    own = (each for each in stored["heldout"] if (each["model"]["id"], each.get("windows"), each["text"]) == wanted)
+    return stored | {"own": next(own, None)}
+
+
+def _heldout(config: RunConfig, measured: runlog.Row, evaluated: bool) -> dict[str, Any]:
+    """The run's one held-out figure: eval's while that is up to date, and else training's latest on its sample."""
+    if evaluated and (score := (evaluation(config) or {}).get("own")):
+        return {"heldout_loss": score["total"]["loss"], "heldout_step": score["model"]["step"], "heldout_by": "eval"}
+    return {"heldout_loss": measured.get("loss"), "heldout_step": measured.get("step"), "heldout_by": "training"}
 
 
 def _last(events: list[runlog.Row], kind: str) -> runlog.Row:
@@ -157,13 +182,18 @@ def _training_lines(run: dict[str, Any]) -> dict[str, str]:
 
     died = "It ended without logging why. The same command resumes it." if run["state"] == "died" else ""
     left = run["seconds_left"] and f"; {human_seconds(run['seconds_left'])} left"
-    saved, verdict = run["checkpoint"], run["verdict"]
+    capped = f", and the cap allows {run['last_step']:,}" if run["last_step"] < run["steps"] else ""
+    basis = "as eval scored it" if run["heldout_by"] == "eval" else "on a sample, until eval scores the whole"
+    saved, verdict, tasks = run["checkpoint"], run["verdict"], run["tasks"]
     counts = Counter(incident["kind"] for incident in run["incidents"])
     return {
         "training": f"{run['state']}. {run['message'] or died}".strip(),
-        "step": f"{run['step']:,} of {run['steps']:,}{left or ''}",
+        "step": f"{run['step']:,} of {run['steps']:,}{capped}{left or ''}",
         "last step": "" if run["seconds_since_step"] is None else _ago(time.time() - run["seconds_since_step"]),
-        "loss": phrases(loss="{:.4f}", heldout_loss="held out {:.4f}"),
+        "loss": phrases(loss="{:.4f}"),
+        "held out": phrases(heldout_loss="{:.4f}", heldout_step=f"at step {{:,}}, {basis}"),
+        "best": phrases(best_step="step {:,} is kept, and is the model while held-out loss stays above its own"),
+        "tasks": tasks and f"{runlog.task_scores(tasks)}, at step {tasks['step']:,}",
         "speed": phrases(tokens_per_s="{:,.0f} tokens/s", workers="{} workers", mfu="MFU {:.0%}"),
         "checkpoint": f"{saved['checkpoint']}, {_ago(saved['time'])}" if saved else "none yet",
         "spent": phrases(hours="{:.2f} hours", cost="cost {:,.2f}"),

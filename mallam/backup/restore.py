@@ -12,7 +12,7 @@ from ..config import RunConfig
 from ..config.load import SAVED_CONFIG
 from ..console import Progress, say, warn
 from ..errors import UserError
-from ..files import digest_of, write_json
+from ..files import digest_of, read_json, write_json
 from ..folders import DOCUMENT_FOLDERS
 from ..manifest import MANIFEST, Format, has_checkpoints, mark_pruned, read_manifest
 from . import inputs
@@ -183,6 +183,8 @@ def restore(bucket: Bucket, config: RunConfig, snapshot: Snapshot, behind: bool,
         asked_for = step_of(name) in steps and not (config.run_dir / name / MANIFEST).exists()
         if (asked_for or (behind and len(sound) < _CHECKPOINTS_FETCHED)) and fetched(name):
             sound.append(name)
+            if best := read_json(config.run_dir / name / MANIFEST).get("best"):
+                steps = {*steps, best["step"]}
     if not behind:
         return damaged
     if snapshot.checkpoints and not sound:

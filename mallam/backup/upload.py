@@ -217,7 +217,7 @@ class Uploader:
         notify.notify(self._config, text, {"event": "backup", "time": time.time(), "step": self._current.step})
 
     def _send_next(self, finishing: bool) -> bool:
-        """Sends the part that matters most now: data, inputs, the newest checkpoint, results, older ones; if any."""
+        """Sends the part that matters most: data, inputs, the best and newest checkpoints, results, older ones."""
         config, live = self._config, []
         if self.data_is_ready:
             if self._send_if_changed(DATA, _data_records(config), ("tokenizer", "shards")):
@@ -227,6 +227,8 @@ class Uploader:
                 return True
             live = [c for c in _checkpoints().list_checkpoints(config.run_dir) if c.name not in self._damaged_here]
         lacking = [c for c in reversed(live) if CHECKPOINTS + c.name not in self._current.parts]
+        if best := [c for c in lacking if c.step == self._better_step(live[-1])]:
+            return self._send_checkpoint(best[0], is_newest=False)
         if lacking and lacking[0] == live[-1]:
             return self._send_checkpoint(lacking[0], is_newest=True)
         if any(self._send_if_changed(name, _result_files(config, name)) for name in store.RESULTS):
@@ -275,6 +277,11 @@ class Uploader:
             self._told_of_lag = True
             self._tell("The backup is slower than the saves, so it skips to the newest. `mallam status` shows its lag.")
         return True
+
+    def _better_step(self, newest: Any) -> int | None:
+        with contextlib.suppress(_checkpoints().Damaged):  # sending it says so
+            return newest.better_step  # type: ignore[no-any-return]
+        return None
 
     def _is_milestone(self, step: int) -> bool:
         every = self._config.checkpoint.keep_every

@@ -57,7 +57,8 @@ class ExportConfig(Section):
     """The exported model and its card."""
 
     step: PositiveInt | None = None
-    """The checkpoint that is evaluated and becomes `model/`; by default the newest."""
+    """The checkpoint that is evaluated and becomes `model/`; by default the newest, or the best if that is clearly
+    better on held-out text."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of the stored weights; `auto` is the one in which the model computed while training."""
     shard_size: Annotated[Size, Field(gt=0)] = 500_000_000

@@ -227,9 +227,9 @@ class RecipeConfig(Section):
     price_per_gpu_hour: NonNegativeFloat | None = None
     """What one worker costs for an hour, in any currency."""
     max_hours: PositiveFloat | None = None
-    """Save and stop after this many hours, counted across restarts."""
+    """End within this many hours, counted across restarts. The rate decays in time."""
     max_cost: PositiveFloat | None = None
-    """Save and stop before the run has cost more than this, idle GPUs included."""
+    """End before the run has cost more than this, idle GPUs included. The rate decays in time."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -352,9 +352,12 @@ class TrainConfig(RecipeConfig, MixConfig):
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs if the first workers have some. `gpu` waits for them."""
     heldout_every: NonNegativeInt | None = None
-    """Steps between measurements of held-out loss; by default a tenth of `steps`, and 0 for never."""
+    """Steps between measurements of held-out loss; by default a tenth of `steps`, with a few earlier ones if the text
+    is read many times; 0 for never."""
     heldout_samples: PositiveInt | None = None
-    """Sequences of each source in that measurement; by default `global_batch`."""
+    """Sequences of each source in that measurement; by default the sources share `global_batch`, or 64 if more."""
+    tasks_every: PositiveInt | None = None
+    """Steps between scores on `eval.tasks` during training; by default there are none."""
     spikes: SpikeConfig = Field(default_factory=SpikeConfig)
     recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
     webhook_env: str = "MALLAM_WEBHOOK_URL"
@@ -385,6 +388,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep. The spike guard's way back is kept besides."""
     keep_every: PositiveInt | None = None
     """Save every multiple of this step, and keep it for good."""
+    keep_best: bool = True
+    """Keep the checkpoint with the lowest held-out loss, which becomes the model if the last one is clearly worse."""
     patience_seconds: NonNegativeFloat = 60
     """How long to retry a read error, or a file that a shared volume does not show yet."""
 

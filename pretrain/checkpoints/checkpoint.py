@@ -85,6 +85,12 @@ class Checkpoint:
         return {name: shape for name, shape in self.shapes.items() if not name.startswith(OPTIMIZER_PREFIX)}
 
     @property
+    def better_step(self) -> int | None:
+        """The earlier step, if there is one, whose held-out loss was clearly below the last measurement before this."""
+        best = self.manifest.get("best")
+        return int(best["step"]) if best and best["is_ahead"] else None
+
+    @property
     def size(self) -> int:
         return sum(entry["size"] for entry in self.manifest["files"].values())
 

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mallam import runlog
 from mallam.config import RunConfig, load_config
+from mallam.config.train import CheckpointConfig
 from mallam.errors import UserError
 from mallam.files import sync
 from mallam.lease import Fence
@@ -84,17 +85,20 @@ class CheckpointManager:
         self.lineage = lineage
         write_lineage(self._run_dir, lineage)
 
-    def prune(self, safe_step: int) -> None:
-        found = {Folder(c.step, c.attempt, c.committed, c.is_set_aside): c for c in every_folder(self._run_dir)}
-        keep_last, keep_every = self._settings.keep_last, self._settings.keep_every
-        for folder in expendable(list(found), self.lineage, keep_last, keep_every, self.way_back(safe_step)):
+    def prune(self, safe_step: int, best_step: int | None = None) -> None:
+        found = {
+            Folder(c.step, c.attempt, c.committed, c.is_set_aside, _reason(c) == "best"): c
+            for c in every_folder(self._run_dir)
+        }
+        needed = (self.way_back(safe_step), best_step)
+        for folder in expendable(list(found), self.lineage, self._settings, needed):
             self._fence.check()
             found[folder].remove()
 
     def way_back(self, safe_step: int) -> int:
         live = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(self._run_dir, self.lineage)}
         every = 0 if self.lineage.forked_from else self._settings.every_steps  # a fork has no step 0
-        return spikes.way_back(list(live), lambda step: _was_scheduled(live[step]), safe_step, every)
+        return spikes.way_back(list(live), lambda step: _reason(live[step]) in ("steps", "fork"), safe_step, every)
 
     def roll_back(self, rollback: Rollback) -> None:
         self._fence.check()
@@ -121,11 +125,12 @@ class CheckpointManager:
             self.set_aside(lost, f"{MANIFEST} is missing")
 
 
-def _was_scheduled(checkpoint: Checkpoint) -> bool:
+def _reason(checkpoint: Checkpoint) -> str | None:
+    """Why it was saved."""
     try:
-        return checkpoint.manifest["reason"] in ("steps", "fork")
+        return str(checkpoint.manifest["reason"])
     except Damaged:
-        return False
+        return None
 
 
 class Folder(NamedTuple):
@@ -133,22 +138,24 @@ class Folder(NamedTuple):
     attempt: int
     committed: bool = True
     set_aside: bool = False
+    only_as_best: bool = False
+    """It was saved only for its held-out loss, and so is not one of `keep_last`."""
 
 
 def expendable(
-    folders: Sequence[Folder], lineage: Lineage, keep_last: int, keep_every: int | None, way_back: int
+    folders: Sequence[Folder], lineage: Lineage, settings: CheckpointConfig, needed: Collection[int | None]
 ) -> list[Folder]:
-    """What may go once a save has committed. `way_back` is the step to which a spike would return."""
+    """What may go once a save has committed. `needed` are the best step and the one that a spike would return to."""
     ours = sorted(f for f in folders if lineage.holds(f.step, f.attempt) and f.committed and not f.set_aside)
     if not ours:
         return []
-    kept = {*ours[-max(keep_last, 1) :], *(f for f in ours if f.step == way_back)}
+    kept = {*[f for f in ours if not f.only_as_best][-settings.keep_last :], *(f for f in ours if f.step in needed)}
     left_by_user = {rollback.left for rollback in lineage.rollbacks}
 
     def stays(folder: Folder) -> bool:
         if folder.set_aside or folder.attempt > lineage.attempt:
             return True
-        milestone = keep_every is not None and folder.step % keep_every == 0
+        milestone = settings.keep_every is not None and folder.step % settings.keep_every == 0
         return folder.committed and (folder in kept or milestone or folder[:2] in left_by_user)
 
     return [folder for folder in folders if not stays(folder)]
@@ -208,7 +215,7 @@ def fork(config: RunConfig, fence: Fence, origin: str, source: Checkpoint) -> No
     parent = os.path.relpath((source.path / "../../..").resolve(), config.run_dir)
     lineage = Lineage(fence.attempt, ((0, source.step),), source.step, None, rollbacks, origin, parent)
     fence.check()
-    copy.commit(source.manifest | {"attempt": 0, "reason": "fork", "line": lineage.to_json()})
+    copy.commit(source.manifest | {"attempt": 0, "reason": "fork", "line": lineage.to_json(), "best": None})
     write_lineage(config.run_dir, lineage)
     runlog.log_event(config.run_dir, "fork", fence.attempt, step=source.step, origin=origin)
 

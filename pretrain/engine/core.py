@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mallam.config.run import RunConfig
@@ -120,15 +121,23 @@ class Engine:
         if self._pending_norm is not None:
             self._finish_step(None)
 
-    @torch.no_grad()
     def evaluate(self, batch: Batch) -> tuple[float, int]:
         """Returns the summed loss and the labelled tokens of all ranks' rows."""
+        ours = float(self.token_losses(batch).sum()), RankRows(batch, self._job.context).tokens
+        losses, tokens = zip(*from_all_ranks(ours), strict=True)
+        return sum(losses), sum(tokens)
+
+    @torch.no_grad()
+    def token_losses(self, batch: Batch) -> NDArray[np.float64]:
+        """Returns the loss of each label in this rank's rows, and 0 where there is none."""
         with self._explaining_memory():
-            rows = RankRows(batch, self._job.context)
-            passes, tokens, _ = self._count_over_ranks(rows)
-            losses = [self._zero.forward(one_pass=one_pass) for one_pass in rows.passes(passes, self.device)]
+            rows, parts = RankRows(batch, self._job.context), []
+            for one_pass in rows.passes(self._count_over_ranks(rows)[0], self.device):
+                losses = torch.zeros(one_pass.input_ids.shape, device=self.device)
+                losses.view(-1)[one_pass.scored] = self._zero.forward(one_pass=one_pass)
+                parts.append(losses)
             self._zero.release_gathered()
-            return self._sum_over_ranks(losses)[0], tokens
+        return torch.cat(parts)[: rows.rows].roll(1, dims=1).cpu().double().numpy()
 
     def state(self) -> list[Slice]:
         """Returns this rank's part of the fp32 weights and the optimizer as views, which the next update changes."""

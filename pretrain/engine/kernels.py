@@ -129,15 +129,15 @@ class LossHead(nn.Module):
         self._chunk_loss: ChunkLoss = torch.compile(_loss_and_gradient) if compiled else _loss_and_gradient
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The summed cross-entropy. Its gradient includes the z-loss; its value does not."""
+        """The summed cross-entropy, whose gradient alone includes the z-loss. Without gradients, each token's own."""
         if torch.is_grad_enabled():
             return _chunked_loss(hidden, self.weight, targets, self._chunk, self._z_loss, self._chunk_loss)
         chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
         losses = [
-            nn.functional.cross_entropy((rows @ self.weight.T).float(), wanted, reduction="sum")
+            nn.functional.cross_entropy((rows @ self.weight.T).float(), wanted, reduction="none")
             for rows, wanted in chunks
         ]
-        return torch.stack(losses).sum()
+        return torch.cat(losses)
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from mallam.lease import Lease
 
 from ..release.inference import LanguageModel
 from ..release.models import ModelRef, training_runs
-from .likelihood import Span, log_likelihoods
+from .likelihood import Span, answer_bits, likeliest, log_likelihoods, spans_of
 from .results import Record, Results, kind_of
 from .tasks import Prompt, Task, Unscored, build_prompts, letter, summarise
 from .texts import Passage, find_questions, shard_digests
@@ -110,15 +109,9 @@ class Evaluator:
         """For each prompt, the choice that the model picks and the evidence for it."""
         if self._settings.method == "vote" and not any(prompt.question.is_pair for prompt in prompts):
             return list(self._votes(model, prompts, label))
-        sums = iter(self._log_likelihoods(model, [span for p in prompts for span in _spans(model, p)], label))
-        answers: list[tuple[int | None, Record]] = []
-        for prompt in prompts:
-            totals = [next(sums) for _ in prompt.answers]
-            # Per byte, or the shortest answer would win. Minimal pairs are compared whole, as their authors do.
-            sizes = [1 if prompt.question.is_pair else len(answer.encode()) for answer in prompt.answers]
-            scores = [total / size for total, size in zip(totals, sizes, strict=True)]
-            answers.append((scores.index(max(scores)), {"log_likelihoods": totals}))
-        return answers
+        sums = iter(self._log_likelihoods(model, [span for p in prompts for span in spans_of(model, p)], label))
+        totals = [[next(sums) for _ in prompt.answers] for prompt in prompts]
+        return [(likeliest(prompt, own), {"log_likelihoods": own}) for prompt, own in zip(prompts, totals, strict=True)]
 
     def _votes(
         self, model: LanguageModel, prompts: Sequence[Prompt], label: str
@@ -160,7 +153,7 @@ class Evaluator:
     def _tokens_needed(self, model: LanguageModel, prompt: Prompt) -> int:
         if self._settings.method == "vote" and not prompt.question.is_pair:
             return len(model.encode_prompt(prompt.text)) + _VOTE_TOKENS
-        return max(len(span.tokens) for span in _spans(model, prompt))
+        return max(len(span.tokens) for span in spans_of(model, prompt))
 
     def _recorded(self, model: LanguageModel, inputs: Any, measure: Callable[[], Record]) -> Record:
         """A score already on record for the same weights, inputs and settings is not taken again."""
@@ -211,12 +204,12 @@ class Evaluator:
 
         unanswered = [question.line for question, pick in picks.items() if pick is None]
         seen = [question.line for question in picks if overlap and question.line in overlap["found"]]
-        heading = self._heading(quiz)
+        heading, totals = self._heading(quiz), [evidence.get("log_likelihoods", []) for _, evidence in answers]
         return heading | {
             "score": score_without(()),
             "score_of_answered": score_without(unanswered) if unanswered else None,
             "score_of_unseen": score_without(seen) if seen else None,
-            "answer_bits_per_byte": None if heading["answer_with"] == "letter" else _answer_bits(quiz, answers),
+            "answer_bits_per_byte": None if heading["answer_with"] == "letter" else answer_bits(quiz.prompts, totals),
             "picks": dict(sorted(Counter(letter(pick) for pick in picks.values() if pick is not None).items())),
             "unanswered": unanswered,
             "unscored": list(map(asdict, sorted([*quiz.task.rejected, *quiz.too_long], key=lambda row: row.line))),
@@ -267,24 +260,6 @@ def majority(answers: Sequence[str], choices: int) -> int | None:
     first_words = [match[0] for answer in answers if (match := re.search(r"\w+", answer))]
     votes = Counter(word for word in first_words if word in letters)
     return letters.index(votes.most_common(1)[0][0]) if votes else None
-
-
-def _spans(model: LanguageModel, prompt: Prompt) -> list[Span]:
-    """Prompt and answer are encoded as one text. A token that straddles the two counts with the answer."""
-    if prompt.question.is_pair:
-        return [Span((model.start_id, *ids), 1) for ids in model.encode(prompt.answers)]
-    alone, *whole = (model.encode_prompt(prompt.text + answer) for answer in ("", *prompt.answers))
-    shared = takewhile(lambda column: len(set(column)) == 1, zip(alone, *whole, strict=False))
-    start = max(1, len(list(shared)))
-    return [Span(tokens, start) for tokens in whole]
-
-
-def _answer_bits(quiz: Quiz, answers: Sequence[tuple[int | None, Record]]) -> float | None:
-    """Bits per byte of the right answers, which move long before a small model's accuracy does."""
-    pairs = list(zip(quiz.prompts, answers, strict=True))
-    nats = -sum(evidence["log_likelihoods"][prompt.question.answer] for prompt, (_, evidence) in pairs)
-    size = sum(len(prompt.answers[prompt.question.answer].encode()) for prompt, _ in pairs)
-    return nats / size / math.log(2) if size else None
 
 
 def _totals(scores: Sequence[PassageScore], same_tokens: bool) -> Record:

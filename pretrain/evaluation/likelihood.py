@@ -1,4 +1,4 @@
-"""Log-likelihoods of token spans under a causal model, in batches that share rows and need little padding."""
+"""Log-likelihoods of token spans and of tasks' answers, in batches that share rows and need little padding."""
 
 import inspect
 import math
@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from mallam.errors import RunError
 
-from ..release.inference import Tokens, sharing_cores
+from ..release.inference import ModelTokenizer, Tokens, sharing_cores
+from .tasks import Prompt
 
 # A batch is closed rather than padded by more than this share of its tokens.
 MAX_PADDING = 0.05
@@ -24,6 +26,30 @@ class Span:
 
     tokens: Tokens
     start: int
+
+
+def spans_of(model: ModelTokenizer, prompt: Prompt) -> list[Span]:
+    """Prompt and answer are encoded as one text. A token that straddles the two counts with the answer."""
+    if prompt.question.is_pair:
+        return [Span((model.start_id, *ids), 1) for ids in model.encode(prompt.answers)]
+    alone, *whole = (model.encode_prompt(prompt.text + answer) for answer in ("", *prompt.answers))
+    shared = takewhile(lambda column: len(set(column)) == 1, zip(alone, *whole, strict=False))
+    start = max(1, len(list(shared)))
+    return [Span(tokens, start) for tokens in whole]
+
+
+def likeliest(prompt: Prompt, totals: Sequence[float]) -> int:
+    """Picks per byte, or the shortest answer would win. Minimal pairs are compared whole, as their authors do."""
+    sizes = [1 if prompt.question.is_pair else len(answer.encode()) for answer in prompt.answers]
+    scores = [total / size for total, size in zip(totals, sizes, strict=True)]
+    return scores.index(max(scores))
+
+
+def answer_bits(prompts: Sequence[Prompt], totals: Sequence[Sequence[float]]) -> float | None:
+    """Bits per byte of the right answers, which move long before a small model's accuracy does."""
+    nats = -sum(own[prompt.question.answer] for prompt, own in zip(prompts, totals, strict=True))
+    size = sum(len(prompt.answers[prompt.question.answer].encode()) for prompt in prompts)
+    return nats / size / math.log(2) if size else None
 
 
 def log_likelihoods(

@@ -20,9 +20,18 @@ from mallam.options import ConfigOption, SetOption, run_config
 from mallam.shards import read_catalog
 
 from ..checkpoints import Checkpoint, find_checkpoint, list_checkpoints
-from ..release.models import ModelRef, base_model, checkpoint_id, checkpoint_model, chosen_checkpoint, find_model
+from ..release.models import (
+    ModelRef,
+    base_model,
+    better_step,
+    checkpoint_id,
+    checkpoint_model,
+    chosen_checkpoint,
+    final_checkpoint,
+    find_model,
+)
 from .results import EVALUATION, FOLDER, RESULTS, Results, show
-from .tasks import choose_examples, read_tasks
+from .tasks import check_tasks, read_tasks
 
 
 def check(config: RunConfig) -> None:
@@ -32,8 +41,7 @@ def check(config: RunConfig) -> None:
             raise UserError(f"eval.tasks names {path}, which is not a file. Correct the path.")
     Results.read(config.run_dir / FOLDER)
     if config.eval.tasks and why_outdated(config):
-        for task in read_tasks(config.eval):
-            choose_examples(task, 0 if task.has_pairs else min(config.eval.shots), config.seed)
+        check_tasks(config)
 
 
 def why_outdated(config: RunConfig) -> str | None:
@@ -46,7 +54,7 @@ def why_outdated(config: RunConfig) -> str | None:
 def run(config: RunConfig) -> None:
     if why_outdated(config) is None:
         return
-    checkpoint = find_checkpoint(config.run_dir, config.export.step)
+    checkpoint = final_checkpoint(config)
     models, fingerprint = _run_models(config, [checkpoint]), _fingerprint(config, checkpoint)
     with Lease(config.run_dir / FOLDER) as lease:
         taken = _score(models, config.eval, config, (), lease)
@@ -80,8 +88,9 @@ def evaluate(
     if not (config or chosen.tasks or texts):
         raise UserError("Nothing to score. Give --task FILE, --text FILE or -c run.yaml.")
     if config and (steps or not found or list_checkpoints(config.run_dir)):
-        wanted: list[int | None] = [*steps] or [config.export.step]
-        own = _run_models(config, [find_checkpoint(config.run_dir, step) for step in wanted])
+        own = _run_models(
+            config, [find_checkpoint(config.run_dir, step) for step in steps] or [final_checkpoint(config)]
+        )
         found = own + [model for model in found if all(model.weights != other.weights for other in own)]
     folder = expand_home(out) if out else config and config.run_dir / FOLDER
     if folder:
@@ -97,7 +106,7 @@ def eval(
     model: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A model's folder or Hub name, to score alongside.")
     ] = None,
-    step: Annotated[list[int] | None, typer.Option(help="A checkpoint of the run; by default the newest.")] = None,
+    step: Annotated[list[int] | None, typer.Option(help="A checkpoint of the run; by default its model's.")] = None,
     text: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Your own text, for bits per byte.")] = None,
     shots: Annotated[list[str] | None, typer.Option(metavar="N,...", help="By default 0,1,3.")] = None,
     method: Annotated[str | None, typer.Option(metavar="likelihood|vote", help="How a choice is picked.")] = None,
@@ -157,6 +166,8 @@ def _score(
         raise UserError(f"A model was trained on all the text in {', '.join(map(str, files))}. Give other text.")
     taken = evaluator.evaluate(texts, tasks, config.data_dir if config else None)
     show(taken)
+    if config and (step := better_step(config)) and any(model.step == step for model in models):
+        say(f"Step {step:,} is the best checkpoint. It was chosen on held-out text, which flatters its score a little.")
     if not (texts or tasks):
         say("There is no held-out text and no task, so nothing was scored.")
     elif lease:

@@ -10,6 +10,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from mallam.config import RunConfig
 from mallam.config.release import EvalConfig, PromptConfig
 from mallam.errors import UserError
 from mallam.readers import find_files, source_name
@@ -60,6 +61,9 @@ class Task:
     def has_pairs(self) -> bool:
         return self.questions[0].is_pair
 
+    def fewest_shots(self, settings: EvalConfig) -> int:
+        return 0 if self.has_pairs else min(settings.shots)
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -79,6 +83,11 @@ class _Choice:
 
 class _NotAQuestion(Exception):
     """Its arguments are the reason and detail of an Unscored."""
+
+
+def check_tasks(config: RunConfig) -> None:
+    for task in read_tasks(config.eval):
+        choose_examples(task, task.fewest_shots(config.eval), config.seed)
 
 
 def read_tasks(settings: EvalConfig) -> list[Task]:

@@ -18,7 +18,16 @@ from mallam.files import digest_of, expand_home
 
 from ..checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from ..evaluation.results import Results, show
-from ..release.models import ModelRef, checkpoint_model, find_model, run_of_checkpoint, stored_run, training_runs
+from ..release.models import (
+    ModelRef,
+    better_step,
+    checkpoint_model,
+    final_checkpoint,
+    find_model,
+    run_of_checkpoint,
+    stored_run,
+    training_runs,
+)
 
 if TYPE_CHECKING:
     from ..evaluation.texts import Passage
@@ -28,7 +37,18 @@ _SECTIONS = {"sources", "clean", "dedup", "tokenizer", "pack", "model", "train"}
 # These say where and how fast a run trains, or what it logs, and not what it learns.
 _NO_EFFECT = tuple(
     f"train.{key}"
-    for key in ("workers", "launcher", "device", "micro_batch", "recovery", "heldout_", "shard_cache", "max_", "price_")
+    for key in (
+        "workers",
+        "launcher",
+        "device",
+        "micro_batch",
+        "recovery",
+        "heldout_",
+        "tasks_every",
+        "shard_cache",
+        "max_",
+        "price_",
+    )
 )
 
 
@@ -74,7 +94,7 @@ def compare(
 
 
 def _find(name: str) -> ModelRef:
-    """A run stands for its newest checkpoint, or for its model if the checkpoints are gone."""
+    """A run stands for its final checkpoint, or for its model if the checkpoints are gone."""
     path = expand_home(name).resolve()
     if (run := run_of_checkpoint(path)) and path.parent.name == "checkpoints" and path.is_dir():
         return replace(checkpoint_model(run, Checkpoint.open(path)), name=name)
@@ -86,7 +106,7 @@ def _find(name: str) -> ModelRef:
     else:
         run = stored_run(path)
     if run and list_checkpoints(path):
-        return replace(checkpoint_model(run, find_checkpoint(path, run.export.step)), name=name)
+        return replace(checkpoint_model(run, final_checkpoint(run)), name=name)
     return replace(find_model(path if run else name), name=name)
 
 
@@ -98,12 +118,21 @@ def group_by_settings(models: Sequence[ModelRef]) -> list[Variant]:
         if (run := model.run) is None:
             variants[model.id] = Variant(model.name, None, [model])
             continue
-        settings = learning_settings(run) | {"step": model.step}
+        settings = learning_settings(run) | {"step": _steps_trained(model)}
         key = digest_of([settings, shard_digests(training_runs(model))])
         if key in variants and any(other.run and other.run.seed == run.seed for other in variants[key].models):
             key = model.id  # the same seed again would understate the spread over seeds
         variants.setdefault(key, Variant(model.name, settings, [])).models.append(model)
     return [replace(variant, name=", ".join(model.name for model in variant.models)) for variant in variants.values()]
+
+
+def _steps_trained(model: ModelRef) -> int | None:
+    """A best checkpoint stands for its whole run, so seeds whose best steps differ are still repeats."""
+    return find_checkpoint(model.run.run_dir).step if model.run and _is_best(model) else model.step
+
+
+def _is_best(model: ModelRef) -> bool:
+    return model.run is not None and better_step(model.run) == model.step
 
 
 def learning_settings(config: RunConfig) -> dict[str, Any]:
@@ -193,6 +222,7 @@ def _about(model: ModelRef) -> dict[str, Any]:
     return {
         "name": model.name,
         "step": model.step,
+        "steps_trained": _steps_trained(model),
         "seed": run and run.seed,
         "run_dir": run and str(run.run_dir),
         "data_dir": run and str(run.data_dir),
@@ -238,8 +268,15 @@ def _verdicts(rows: Sequence[dict[str, Any]]) -> list[str]:
                 f"The weights of {best['name']} take {share:.2%} fewer bits per byte than those of {row['name']}. "
                 "With one seed each, cannot tell whether the settings are the cause."
             )
-    unknown = [model["name"] for row in rows for model in row["models"] if not model["searched"]]
-    return verdicts + [f"{name}: its training data is not known, so it may have seen this text." for name in unknown]
+    for model in (model for row in rows for model in row["models"]):
+        if not model["searched"]:
+            verdicts.append(f"{model['name']}: its training data is not known, so it may have seen this text.")
+        if model["step"] != model["steps_trained"]:
+            verdicts.append(
+                f"{model['name']}: held-out loss rose, so this is step {model['step']:,} of {model['steps_trained']:,}."
+                " That choice flatters its score on held-out text a little."
+            )
+    return verdicts
 
 
 def print_comparison(result: dict[str, Any]) -> None:

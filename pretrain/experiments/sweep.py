@@ -25,10 +25,9 @@ from mallam.files import digest_of
 from mallam.lease import Lease
 from mallam.options import ConfigOption, SetOption, run_config
 
-from ..checkpoints import find_checkpoint
 from ..launch.fork_server import shared_fork_server
 from ..outcomes import GaveUp, Paused
-from ..release.models import checkpoint_model
+from ..release.models import checkpoint_model, final_checkpoint
 from .compare import PAGE, Variant, compare_variants, learning_settings, print_comparison
 
 FOLDER = "sweep"
@@ -157,8 +156,7 @@ def _train(trial: Trial, base: RunConfig, trials: Sequence[Trial]) -> bool:
 
 def _within_caps(config: RunConfig, base: RunConfig) -> RunConfig:
     """Gives the trial what the sweep's other trials have left of the caps."""
-    from ..launch.monitor import held_spans
-    from ..plan.cost import spending
+    from ..plan.cost import held_spans, spending
 
     others = [folder for folder in config.run_dir.parent.glob("trial-*") if folder != config.run_dir]
     spent = [spending(held_spans(runlog.read_events(folder)), base.train.price_per_gpu_hour) for folder in others]
@@ -206,7 +204,7 @@ def _link_or_copy(source: str, target: str) -> None:
 def _variants(trials: Sequence[Trial]) -> list[Variant]:
     variants: dict[str, Variant] = {}
     for trial in trials:
-        model = checkpoint_model(trial.config, find_checkpoint(trial.config.run_dir))
+        model = checkpoint_model(trial.config, final_checkpoint(trial.config))
         variant = variants.setdefault(trial.label, Variant(trial.label, learning_settings(trial.config), []))
         variant.models.append(replace(model, name=f"{trial.label}, seed {trial.config.seed}"))
     return list(variants.values())

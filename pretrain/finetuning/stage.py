@@ -32,7 +32,16 @@ from ..release.models import CHATS, FINETUNE, MODEL, read_chats_manifest, read_e
 
 _LEAST_STEPS_AN_EPOCH = 16
 # These `train` keys were chosen for pretraining's data and length, so tuning takes their defaults.
-_NOT_INHERITED = ("optimizer", "schedule", "decay_steps", "final_lr_ratio", "heldout_every", "mix", "shards")
+_NOT_INHERITED = (
+    "optimizer",
+    "schedule",
+    "decay_steps",
+    "final_lr_ratio",
+    "heldout_every",
+    "tasks_every",
+    "mix",
+    "shards",
+)
 _WRITTEN = ("dropped.jsonl", "config.resolved.yaml", "tokenizer", "shards", "train", MODEL)
 # A tuning can be lengthened, and the licence is only words on the card. Paths stand in it by their content.
 _FREE_TO_CHANGE = {"epochs", "steps", "license", "data", "base", "context"}
@@ -133,6 +142,8 @@ def tuning_run(config: RunConfig) -> RunConfig:
             "pack": config.pack.model_copy(update={"context": catalog.context}),
             "model": ModelConfig(init_from=base_of(config), sliding_window=_wider_window(config, catalog.context)),
             "train": training_settings(config.train, config.finetune, sequences),
+            # The loss on held-out chats says little about the answers, so a tuning's model is its last step.
+            "checkpoint": config.checkpoint.model_copy(update={"keep_best": False}),
             "wandb": config.wandb.model_copy(update={"name": f"{config.wandb.name or config.run_dir.name}-finetune"}),
             "export": config.export.model_copy(update={"step": None, "name": f"{name}-instruct"} | own_base),
         }

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from mallam.lease import Lease, LeaseLost
 from ..announcer import Announcer
 from ..checkpoints import every_folder, read_lineage
 from ..outcomes import HeadLost, Outcome, Paused
-from ..plan.cost import Attempt, Spending, cap_reached, spending
+from ..plan.cost import Spending, cap_reached, held_spans, spending
 from ..recovery.restarts import Heartbeat
 from ..wandb_mirror import tracking
 
@@ -116,25 +116,11 @@ class Monitor:
         return Outcome("budget", reason) if reason else None
 
     def _spending(self) -> Spending:
-        now = {"event": "alive", "time": time.time(), "attempt": self.lease.attempt}
-        return spending(held_spans([*self.events, now]), self._config.train.price_per_gpu_hour)
+        return spending(held_spans(self.events, until=time.time()), self._config.train.price_per_gpu_hour)
 
     def _spent(self) -> dict[str, float | None]:
         spent = self._spending()
         return {"hours": spent.hours, "cost": spent.cost}
-
-
-def held_spans(events: Sequence[runlog.Row]) -> list[Attempt]:
-    """When the run held how many workers: training with them, or waiting with too few."""
-    spans: list[Attempt] = []
-    for event in events:
-        kind, now = event["event"], event["time"]
-        if kind in ("launch", "wait"):
-            spans.append(Attempt(now, now, event["workers" if kind == "launch" else "have"]))
-        elif spans and not spans[-1].released:
-            released = kind == "exit" and event["outcome"] != "interrupted"
-            spans[-1] = Attempt(spans[-1].start, now, spans[-1].gpus, released)
-    return spans
 
 
 def stop_file(run_dir: Path) -> Path:

@@ -1,9 +1,11 @@
 """Adds up the hours and money that a run has used across restarts, and checks them against its caps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mallam.config.train import RecipeConfig
+from mallam.runlog import Row
 
 HOUR = 3600
 
@@ -30,6 +32,20 @@ class Spending:
     """Held by the last attempt."""
 
 
+def held_spans(events: Sequence[Row], until: float | None = None) -> list[Attempt]:
+    """When the run held how many workers, training or waiting with too few. A live run holds them `until` now."""
+    spans: list[Attempt] = []
+    alive: list[Row] = [{"event": "alive", "time": until}] if until else []
+    for event in [*events, *alive]:
+        kind, now = event["event"], event["time"]
+        if kind in ("launch", "wait"):
+            spans.append(Attempt(now, now, event["workers" if kind == "launch" else "have"]))
+        elif spans and not spans[-1].released:
+            released = kind == "exit" and event["outcome"] != "interrupted"
+            spans[-1] = Attempt(spans[-1].start, now, spans[-1].gpus, released)
+    return spans
+
+
 def spending(attempts: Sequence[Attempt], price_per_gpu_hour: float | None) -> Spending:
     """Adds up the attempts. Between a failure and the next start, the GPUs held on both sides count as idle."""
     ordered = sorted(attempts, key=lambda attempt: attempt.start)
@@ -44,6 +60,14 @@ def spending(attempts: Sequence[Attempt], price_per_gpu_hour: float | None) -> S
     cost = None if price_per_gpu_hour is None else gpu_seconds / HOUR * price_per_gpu_hour
     gpus = ordered[-1].gpus if ordered else 0
     return Spending(seconds / HOUR, idle_seconds / HOUR, gpu_seconds / HOUR, cost, gpus)
+
+
+def seconds_left(train: RecipeConfig, spent: Spending) -> float:
+    """How long the run can keep its present workers before it reaches a cap."""
+    hours = [] if train.max_hours is None else [train.max_hours - spent.hours]
+    if train.max_cost is not None and train.price_per_gpu_hour:
+        hours.append((train.max_cost / train.price_per_gpu_hour - spent.gpu_hours) / max(1, spent.gpus))
+    return min(hours, default=math.inf) * HOUR
 
 
 def cap_reached(train: RecipeConfig, spent: Spending, reserve_s: float = 0.0) -> str | None:

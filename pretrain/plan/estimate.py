@@ -275,8 +275,9 @@ def _disk(config: RunConfig, corpus: Corpus, job: Job, saving: Saving) -> dict[s
     parquet = round(corpus.text_bytes * _PARQUET_SHARE)
     shards = sum(corpus.samples.values()) * corpus.context * (2 if corpus.vocab_size <= 2**16 else 4)
     milestones = config.train.steps // config.checkpoint.keep_every if config.checkpoint.keep_every else 0
-    # Besides the newest: the spike guard's way back, and the one being written.
+    # Besides the newest: the spike guard's way back, the best, and the one being written.
     kept = min(config.checkpoint.keep_last + 2, math.ceil(config.train.steps / saving.every_steps)) + milestones
+    kept += config.checkpoint.keep_best
     return dict.fromkeys(("documents", "clean", "dedup"), parquet) | {
         "shards": shards,
         "checkpoints": kept * saving.checkpoint_bytes,
@@ -332,8 +333,8 @@ def _network_warnings(config: RunConfig, present: Traffic, cheapest: Traffic) ->
 def _cap_warnings(config: RunConfig, hours: float, cost: float | None) -> list[str]:
     caps = (("max_hours", config.train.max_hours, hours), ("max_cost", config.train.max_cost, cost))
     return [
-        f"train.{key} would stop the run near step {int(config.train.steps * cap / needed):,}, before its rate "
-        "has decayed. Raise the cap or lower train.steps."
+        f"train.{key} would stop the run near step {int(config.train.steps * cap / needed):,}, with its rate "
+        "decayed early. Raise the cap or lower train.steps."
         for key, cap, needed in caps
         if cap and needed and cap < needed
     ]

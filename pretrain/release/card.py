@@ -18,10 +18,11 @@ from mallam.languages import CODE, UNKNOWN
 from mallam.ledger import Ledger, SourceFolder, committed_sources
 from mallam.shards.catalog import read_catalog, source_of
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, find_checkpoint
 from ..evaluation import results
 from ..evaluation.results import Results
-from .models import CARD, checkpoint_id, model_name, read_chats_manifest, read_export
+from ..plan.cost import held_spans, spending
+from .models import CARD, better_step, checkpoint_id, model_name, read_chats_manifest, read_export
 
 _STAMP = ".card.json"
 _MARKUP = re.compile(r"[\\`*\[\]<>|&]|(?<!\w)_|_(?!\w)")
@@ -85,19 +86,21 @@ def _inputs(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> str:
             {name: [source.license, source.credit] for name, source in config.sources.items()},
             config.finetune.license if read_chats_manifest(config.run_dir) else None,
             *([_base_card(base)] if base else []),
+            *([last] if (last := _passed_over(config, checkpoint)) else []),
         ]
     )
 
 
+def _passed_over(config: RunConfig, checkpoint: Checkpoint) -> int | None:
+    """The run's last step, if this earlier one was chosen for its held-out loss."""
+    return find_checkpoint(config.run_dir).step if better_step(config) == checkpoint.step else None
+
+
 def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str, Any]:
     """The template's variables."""
-    from ..launch.monitor import held_spans
-    from ..plan.cost import spending
-
     saved, chats, exported = checkpoint.manifest, read_chats_manifest(config.run_dir), read_export(folder)
     assert exported is not None
     events = [event for event in runlog.read_events(config.run_dir) if event["time"] <= saved["time"]]
-    now = [{"event": "alive", "time": saved["time"], "attempt": events[-1]["attempt"]}] if events else []
     starts = [event for event in events if event["event"] == "start"]
     recipe = {key.removeprefix("train."): value for key, value in saved["settings"].items()}
     sources = _sources(config, checkpoint, config.finetune.license if chats else None)
@@ -111,6 +114,7 @@ def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str,
         "precision": exported.details["precision"],
         "tuned": chats is not None,
         "twin": exported.details.get("twin"),
+        "passed_over": _passed_over(config, checkpoint),
         "base": _base(config, chats is not None),
         "sources": sources,
         "ledgers": {"reading the chats": Ledger(**chats.details["ledger"])} if chats else ledgers,
@@ -120,7 +124,7 @@ def _facts(config: RunConfig, checkpoint: Checkpoint, folder: Path) -> dict[str,
         "scores": _scores(config, checkpoint, folder),
         "starts": starts,
         "incidents": [(event.get("step"), story) for event in events if (story := _incident(event))],
-        "spent": spending(held_spans(events + now), config.train.price_per_gpu_hour),
+        "spent": spending(held_spans(events, until=saved["time"]), config.train.price_per_gpu_hour),
     }
 
 
@@ -209,6 +213,7 @@ def _incident(event: runlog.Row) -> str | None:
     sentences = {
         "failure": f"The workers were restarted ({event.get('kind')}).",
         "rollback": f"Training went back to step {event.get('to_step')}, with the rate times {event.get('lr_factor')}.",
+        "cap": f"A cap on time or cost set the last step to {event.get('last_step')}, and the schedule to match.",
         "skip": "The update was not finite, and was skipped.",
         "resize": f"The workers went from {event.get('before')} to {event.get('after')}.",
         "damaged": "A damaged checkpoint was set aside.",

@@ -28,15 +28,42 @@ _NO_LIMIT = 10**9
 _NARROW_WIDTH, _MOST_PASSES = 256, 4
 
 
-class LanguageModel:
+class ModelTokenizer:
+    """A model's tokenizer, from its folder or Hub name. Its own code is never run."""
+
+    def __init__(self, place: str) -> None:
+        quiet_transformers()
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+
+    @property
+    def start_id(self) -> int:
+        """The token that stands before a document."""
+        ids = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0)
+        return int(next(id for id in ids if id is not None))
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each text's own tokens. A literal `<s>` stays text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return [tuple(ids) for ids in self.tokenizer(list(texts), **options)["input_ids"]] if texts else []
+
+    def encode_prompt(self, text: str) -> Tokens:
+        """With what the tokenizer puts before a text, but no end token after it."""
+        return self._opening + self.encode([text])[0] or (self.start_id,)
+
+    @cached_property
+    def _opening(self) -> Tokens:
+        marked = self.tokenizer("a")["input_ids"]
+        return tuple(marked[: marked.index(self.encode(["a"])[0][0])])
+
+
+class LanguageModel(ModelTokenizer):
     """A model's tokenizer and context, and its weights from when they are first used. Its own code is never run."""
 
     def __init__(self, ref: ModelRef, precision: str = "auto") -> None:
-        quiet_transformers()
         fast_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
         self.ref, self.dtype = ref, DTYPES.get(precision, torch.bfloat16 if fast_bf16 else torch.float32)
         with self._loading():
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(ref.tokenizer, trust_remote_code=False)
+            super().__init__(ref.tokenizer)
             self.context = self._trained_context()
         if not self.encode(["a"])[0]:
             raise UserError(f"{ref.tokenizer} has no tokenizer. Put the model's tokenizer files in it.")
@@ -59,21 +86,6 @@ class LanguageModel:
     def unload(self) -> None:
         self.__dict__.pop("network", None)
 
-    @property
-    def start_id(self) -> int:
-        """The token that stands before a document."""
-        ids = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0)
-        return int(next(id for id in ids if id is not None))
-
-    def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Each text's own tokens. A literal `<s>` stays text."""
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return [tuple(ids) for ids in self.tokenizer(list(texts), **options)["input_ids"]] if texts else []
-
-    def encode_prompt(self, text: str) -> Tokens:
-        """With what the tokenizer puts before a text, but no end token after it."""
-        return self._opening + self.encode([text])[0] or (self.start_id,)
-
     @torch.inference_mode()
     def sample(self, prompt: Sequence[int], seed: int, **options: Any) -> list[str]:
         """The continuations that transformers' `generate` gives with these options."""
@@ -83,11 +95,6 @@ class LanguageModel:
             torch.manual_seed(seed)
             output = self.network.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=pad_id, **options)
         return list(self.tokenizer.batch_decode(output[:, len(prompt) :], skip_special_tokens=True))
-
-    @cached_property
-    def _opening(self) -> Tokens:
-        marked = self.tokenizer("a")["input_ids"]
-        return tuple(marked[: marked.index(self.encode(["a"])[0][0])])
 
     def _trained_context(self) -> int:
         if isinstance(self.ref.weights, Checkpoint):

@@ -14,7 +14,7 @@ from mallam.manifest import Format, Manifest, read_manifest
 from mallam.shards import read_catalog
 from mallam.shards.catalog import read_vocabulary
 
-from ..checkpoints import Checkpoint, Damaged, list_checkpoints, read_lineage
+from ..checkpoints import Checkpoint, Damaged, find_checkpoint, list_checkpoints, read_lineage
 
 EXPORT = Format("model", 1)
 CHATS = Format("chats", 1)
@@ -152,13 +152,29 @@ def checkpoint_id(checkpoint: Checkpoint) -> str:
     return digest_of([checkpoint.step, checkpoint.manifest["files"]])
 
 
+def better_step(config: RunConfig) -> int | None:
+    """The step that stands for the run in place of its newest, because held-out loss has risen since."""
+    live = list_checkpoints(config.run_dir)
+    return live[-1].better_step if live and config.checkpoint.keep_best and config.export.step is None else None
+
+
+def final_checkpoint(config: RunConfig) -> Checkpoint:
+    """The checkpoint that is the run's model: that of `export.step`, or else the best, or else the newest."""
+    if (step := better_step(config)) and all(found.step != step for found in list_checkpoints(config.run_dir)):
+        raise UserError(
+            f"The best checkpoint, of step {step:,}, is missing or damaged, and the later ones have a higher held-out "
+            f"loss. Put it back, or take the newest with --set export.step={find_checkpoint(config.run_dir).step}."
+        )
+    return find_checkpoint(config.run_dir, step or config.export.step)
+
+
 def chosen_checkpoint(config: RunConfig) -> Checkpoint | None:
-    """The checkpoint that the eval and export stages work on, if it exists yet."""
-    live = [found for found in list_checkpoints(config.run_dir) if config.export.step in (None, found.step)]
+    """The final checkpoint, if it is there."""
     try:
-        return live[-1] if live and live[-1].manifest else None
-    except Damaged:  # the train stage must get its turn to set it aside
+        (checkpoint := final_checkpoint(config)).verify_manifest()
+    except (UserError, Damaged):  # the train stage must get its turn to set a damaged one aside
         return None
+    return checkpoint
 
 
 def tokenizer_of(config: RunConfig, checkpoint: Checkpoint) -> Path:

@@ -23,6 +23,7 @@ from .models import (
     MODEL,
     checkpoint_id,
     chosen_checkpoint,
+    final_checkpoint,
     model_name,
     read_chats_manifest,
     read_export,
@@ -70,7 +71,7 @@ def export(
 ) -> Path:
     """Writes a model that stock transformers loads, and returns its folder.
 
-    By default the newest checkpoint becomes `model/`. One named by `step`, or by its `checkpoint` folder, becomes
+    By default the final checkpoint becomes `model/`. One named by `step`, or by its `checkpoint` folder, becomes
     `model-step-N/`. When only the scores or the card's settings have changed, only the card is written. `gguf` adds
     a GGUF file with weights of that many bits, which later exports keep up to date.
     """
@@ -79,7 +80,7 @@ def export(
     if checkpoint is not None:
         chosen = Checkpoint.open(expand_home(checkpoint))
     else:
-        chosen = find_checkpoint(config.run_dir, step or config.export.step)
+        chosen = find_checkpoint(config.run_dir, step) if step else final_checkpoint(config)
     usual = MODEL if step is None and checkpoint is None else f"{MODEL}-step-{chosen.step}"
     folder = expand_home(out).resolve() if out else config.run_dir / usual
     tokenizer_dir = tokenizer_of(config, chosen)

@@ -9,7 +9,7 @@ import sys
 import time
 
 from mallam.config import load_config
-from mallam.pretrain import stage
+from mallam.pretrain import loop, stage
 from mallam.pretrain.checkpoints import rank_file
 from mallam.pretrain.engine import Engine
 from mallam.pretrain.launch.rank import Task
@@ -92,6 +92,16 @@ def as_a_later_release(job):
     from mallam.pretrain.engine import recipe
 
     recipe._usual_rate, recipe.DECAY_SHARE, recipe.MUON_BELOW = lambda *_, **__: 0.05, 0.1, 0
+
+
+def cap_allows(job, steps):
+    """Whatever the clock says, there is room for exactly this many steps in all."""
+    choose = loop.choose_last_step
+    loop.choose_last_step = lambda recipe, step, last, _, changed: choose(recipe, step, last, steps - step, changed)
+
+
+def slow_steps(job, seconds):
+    _before_each_step(lambda *_: time.sleep(seconds))
 
 
 def slow_link(job, seconds):

@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mallam.config.train import TrainConfig
-from mallam.pretrain.launch.monitor import held_spans
 from mallam.pretrain.launch.rank import RankState, outcome_of_exit
 from mallam.pretrain.outcomes import Outcome
-from mallam.pretrain.plan.cost import spending
+from mallam.pretrain.plan.cost import held_spans, spending
 from mallam.pretrain.recovery.restarts import Heartbeat, find_stall, reason_to_give_up, root_cause
 
 _attempts = itertools.count(1)

@@ -73,3 +73,12 @@ def test_a_run_lengthened_in_its_decay_warms_up_again_also_through_a_kill(tmp_pa
     assert rates[11] == pytest.approx(1 / 6)
     assert [after - before for before, after in pairwise(rates[11:22])] == pytest.approx([1 / 12] * 10)
     assert rates[21:24] == [1, 1, 1] and rates[-1] < 0.1
+
+
+def test_fewer_steps_than_were_trained_are_refused_with_the_ways_on(tmp_path, unbroken, cli):
+    run = unbroken.copy(tmp_path, train__steps=10)
+    assert "already at step 12" in cli("run", "-c", run.file, "--dry-run").stdout
+    for options in ([], ["--rollback-to", 12]):
+        assert "saved steps are 4, 8, 12" in cli("train", "-c", run.file, *options, status=2).stderr
+    cli("train", "-c", run.file, "--rollback-to", 4)
+    assert find_checkpoint(run.dir).step == 10

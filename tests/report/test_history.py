@@ -58,7 +58,7 @@ def test_the_report_refuses_newer_results_by_name(tmp_path, cli):
 
 def test_what_a_restart_abandons_is_told_apart():
     assert history.abandoned_branches(ROWS, EVENTS) == [[ROWS[1]]]
-    assert history.standing_measurements(EVENTS) == []
+    assert history.standing_events(EVENTS, "heldout") == []
     assert history.last_checkpoint(EVENTS)["checkpoint"] == "step-2-a2"
     rolled_back = [*EVENTS, event("rollback", 3, 1020, step=3, to_step=1, reason="spike")]
     assert history.last_checkpoint(rolled_back)["checkpoint"] == "step-1-a1"

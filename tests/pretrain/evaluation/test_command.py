@@ -270,3 +270,20 @@ def test_the_reports_heading_gives_the_figure_of_the_eval_stage(run, tmp_path):
     page = write_report(run.config).read_text()
     assert f"<dd>{loss:.2f} on held-out text</dd>" in page and page.count(" on held-out text</dd>") == 1
     assert page.count("Models compared") == 1
+
+
+def test_tasks_are_scored_during_training_as_eval_scores_them(run, quiz, tmp_path, cli):
+    sentences = [{"correct": f"Ibu saya {verb}", "wrong": f"{verb} saya Ibu"} for verb in ("akan meminjam", "kayu")]
+    pairs = write_rows(tmp_path / "pairs.jsonl", sentences)
+    assert "eval.tasks" in cli("train", "-c", run.file, "--set", "train.tasks_every=2", status=2).stderr
+    run.set(eval={"tasks": [str(quiz), str(pairs)], "shots": 0, "prompt": TERSE | {"answer_with": "text"}})
+    run.set(train__steps=43, train__tasks_every=2, train__workers=2)
+    assert "Step 42: quiz" in cli("train", "-c", run.file).stdout
+    early, last = run.events("tasks")
+    assert (early["step"], last["step"]) == (42, 43)
+    for record in evaluate(run.config, heldout_tokens=0)["tasks"]:
+        ours = last["scores"][record["task"]]
+        assert ours["accuracy"] == record["score"]["accuracy"]
+        assert ours["answer_bits_per_byte"] == pytest.approx(record["answer_bits_per_byte"], rel=1e-4)
+    bits = f"{last['scores']['pairs']['answer_bits_per_byte']:.3f}"
+    assert bits in cli("status", "-c", run.file).stdout and bits in write_report(run.config).read_text()

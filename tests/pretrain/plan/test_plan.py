@@ -85,7 +85,7 @@ def test_shards_overrule_the_expected_counts_and_give_the_epochs_of_the_real_ord
 
 def test_disk_counts_the_checkpoints_that_are_kept(plan):
     disk = plan("checkpoint.keep_last=5", "checkpoint.keep_every=500")["disk"]
-    assert disk["checkpoints"] == (5 + 2 + 2) * 12 * 1_123_117_056
+    assert disk["checkpoints"] == (5 + 3 + 2) * 12 * 1_123_117_056
     assert disk["shards"] == pytest.approx(2 * 3.1e9, rel=1e-3)
 
 

@@ -26,7 +26,7 @@ def train_as(rank, config, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(config.train.workers.max))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
-    evaluate, forward, logits = Engine.evaluate, LossHead.forward, []
+    evaluate, forward, logits = Engine.token_losses, LossHead.forward, []
 
     def recording(head, hidden, targets):
         logits[:] = [hidden[targets != -100] @ head.weight.T]  # only here is the weight gathered
@@ -39,7 +39,7 @@ def train_as(rank, config, port):
         torch.save(logits[0].detach(), config.run_dir / f"logits-{rank}.pt")
         return evaluate(engine, batch)
 
-    Engine.evaluate, LossHead.forward = probing, recording
+    Engine.token_losses, LossHead.forward = probing, recording
     stage.run(config)
 
 
