@@ -45,7 +45,7 @@ def stop(
     overrides: SetOption = None,
     wait: Annotated[bool, typer.Option(help="Return only once the run has saved and ended.")] = True,
 ) -> None:
-    """Ask a live run to save and exit, from any machine that mounts it."""
+    """Ask a live run or sweep to save and exit, from any machine that mounts it."""
     from mallam import runlog
     from mallam.files import write_text
     from mallam.lease import seems_held
@@ -53,7 +53,11 @@ def stop(
     from .launch.monitor import stop_file
 
     base = run_config(config, overrides).run_dir
-    live = [run_dir for run_dir in (base, base / "finetune") if seems_held(runlog.folder(run_dir))]
+    live = [
+        run_dir
+        for run_dir in (base, base / "finetune", *base.glob("sweep/trial-*"))
+        if seems_held(runlog.folder(run_dir))
+    ]
     if not live:
         say(f"Nothing is training in {base}.")
     for run_dir in live:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,20 +36,8 @@ if TYPE_CHECKING:
 PAGE = "compare.html"
 _SECTIONS = {"sources", "clean", "dedup", "tokenizer", "pack", "model", "train"}
 # These say where and how fast a run trains, or what it logs, and not what it learns.
-_NO_EFFECT = tuple(
-    f"train.{key}"
-    for key in (
-        "workers",
-        "launcher",
-        "device",
-        "micro_batch",
-        "recovery",
-        "heldout_",
-        "tasks_every",
-        "shard_cache",
-        "max_",
-        "price_",
-    )
+_NO_EFFECT = re.compile(
+    r"train\.(workers|launcher|device|micro_batch|recovery|heldout_|tasks_|shard_cache|max_|price_)"
 )
 
 
@@ -138,7 +127,7 @@ def _is_best(model: ModelRef) -> bool:
 def learning_settings(config: RunConfig) -> dict[str, Any]:
     """The settings that decide what a run learns, apart from its seed, by dotted key."""
     values = _flattened(config.model_dump(mode="json", by_alias=True, include=_SECTIONS))
-    return {key: value for key, value in values if not key.startswith(_NO_EFFECT)}
+    return {key: value for key, value in values if not _NO_EFFECT.match(key)}
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,19 +16,20 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from mallam import pipeline, runlog
+from mallam import pipeline
 from mallam.config import RunConfig
 from mallam.config.load import with_overrides
-from mallam.console import say, warn
+from mallam.console import say
 from mallam.errors import RunError, UserError
 from mallam.files import digest_of
 from mallam.lease import Lease
 from mallam.options import ConfigOption, SetOption, run_config
 
-from ..launch.fork_server import shared_fork_server
-from ..outcomes import GaveUp, Paused
+from .. import stage
+from ..outcomes import Paused
 from ..release.models import checkpoint_model, final_checkpoint
 from .compare import PAGE, Variant, compare_variants, learning_settings, print_comparison
+from .trials import train_trials
 
 FOLDER = "sweep"
 UNCHANGED = "unchanged"
@@ -53,6 +54,10 @@ class Trial:
     label: str
     config: RunConfig
 
+    @property
+    def name(self) -> str:
+        return f"{self.label}, seed {self.config.seed}"
+
 
 def sweep(
     vary: Annotated[
@@ -71,22 +76,34 @@ def sweep(
     trials = plan_trials(base, config, set_ or [], vary, seeds)
     page = base.run_dir / FOLDER / PAGE
     _check(base, trials, text or (), page)
-    with Lease(base.run_dir / FOLDER), shared_fork_server():
-        finished = []
-        for number, trial in enumerate(trials, start=1):
-            say(f"==== trial {number} of {len(trials)}: {trial.label}, seed {trial.config.seed}")
-            if _train(trial, base, trials):
-                finished.append(trial)
-        if not finished:
-            raise RunError("No trial finished, so there is nothing to compare.")
-        result = compare_variants(_variants(finished), base.eval, text or ())
-        pipeline.comparison_page().write(result, page)
-    print_comparison(result)
-    best = next(trial for trial in finished if trial.label == result["variants"][0]["name"])
-    _print_advice(best, result["variants"][1:])
-    say(f"The page is {page}")
+    with Lease(page.parent):
+        for run in {trial.config.data_dir: trial.config for trial in trials}.values():
+            if run.data_dir != base.data_dir:
+                _seed_data(run, [base, *(trial.config for trial in trials)])
+            pipeline.run(run, until="pack")
+        try:
+            train_trials({trial.name: trial.config for trial in trials}, base, page.parent)
+        except Paused as pause:
+            if pause.outcome == "budget" and len(finished := _finished(trials)) > 1:
+                _conclude(finished, base, text or (), page)
+            raise
+        if finished := _finished(trials):
+            _conclude(finished, base, text or (), page)
     if len(finished) < len(trials):
         raise RunError(f"{len(trials) - len(finished)} of {len(trials)} trials failed, and are not in the comparison.")
+
+
+def _finished(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if not stage.why_outdated(trial.config)]
+
+
+def _conclude(trials: Sequence[Trial], base: RunConfig, files: Sequence[str], page: Path) -> None:
+    result = compare_variants(_variants(trials), base.eval, files)
+    pipeline.comparison_page().write(result, page)
+    print_comparison(result)
+    best = next(trial for trial in trials if trial.label == result["variants"][0]["name"])
+    _print_advice(best, result["variants"][1:])
+    say(f"The page is {page}")
 
 
 def plan_trials(base: RunConfig, path: Path | None, fixed: list[str], vary: Sequence[str], seeds: int) -> list[Trial]:
@@ -129,44 +146,14 @@ def _parse_axis(text: str) -> list[str]:
 def _check(base: RunConfig, trials: Sequence[Trial], files: Sequence[str], page: Path) -> None:
     from ..evaluation.texts import file_passages
 
+    if stage.is_a_rank():
+        raise UserError("A sweep starts its own workers. Run it once, without torchrun or srun.")
     pipeline.comparison_page().check_target(page)
     pipeline.stage("eval").check(base)
     if files:
         file_passages(files)
     for trial in trials:
         pipeline.checked_stages(trial.config, until="train")
-
-
-def _train(trial: Trial, base: RunConfig, trials: Sequence[Trial]) -> bool:
-    """Whether the trial reached its last step. One that diverges does not stop the others."""
-    config = trial.config
-    if config.data_dir != base.data_dir:
-        _seed_data(config, [base, *(other.config for other in trials)])
-    if pipeline.stage("train").why_outdated(config):
-        config = _within_caps(config, base)
-    try:
-        pipeline.run(config, until="train")
-    except GaveUp as error:
-        warn(f"The trial failed: {error}")
-        return False
-    if reason := pipeline.stage("train").why_outdated(config):
-        raise Paused("stopped", reason)
-    return True
-
-
-def _within_caps(config: RunConfig, base: RunConfig) -> RunConfig:
-    """Gives the trial what the sweep's other trials have left of the caps."""
-    from ..plan.cost import held_spans, spending
-
-    others = [folder for folder in config.run_dir.parent.glob("trial-*") if folder != config.run_dir]
-    spent = [spending(held_spans(runlog.read_events(folder)), base.train.price_per_gpu_hour) for folder in others]
-    used = {"max_hours": sum(each.hours for each in spent), "max_cost": sum(each.cost or 0 for each in spent)}
-    left = {key: cap - used[key] for key in used if (cap := getattr(base.train, key)) is not None}
-    for key in [key for key, rest in left.items() if rest <= 0]:
-        message = f"The sweep has used {used[key]:.4g} of train.{key}, {getattr(base.train, key):g}. Raise it to go on."
-        warn(message)
-        raise Paused("budget", message)
-    return config.model_copy(update={"train": config.train.model_copy(update=left)})
 
 
 def _seed_data(config: RunConfig, donors: Sequence[RunConfig]) -> None:
@@ -206,7 +193,7 @@ def _variants(trials: Sequence[Trial]) -> list[Variant]:
     for trial in trials:
         model = checkpoint_model(trial.config, final_checkpoint(trial.config))
         variant = variants.setdefault(trial.label, Variant(trial.label, learning_settings(trial.config), []))
-        variant.models.append(replace(model, name=f"{trial.label}, seed {trial.config.seed}"))
+        variant.models.append(replace(model, name=trial.name))
     return list(variants.values())
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..wandb_mirror import tracking
 
 _CHECK_S = 0.25
 _ALIVE_S = 60.0
-_SIGNALS = {
+SIGNALS = {
     signal.SIGINT: Outcome("ctrl_c", "Ctrl-C."),
     signal.SIGTERM: Outcome("interrupted", "SIGTERM."),
     signal.SIGHUP: Outcome("interrupted", "SIGHUP: the terminal is gone."),
@@ -78,15 +78,8 @@ class Monitor:
             with contextlib.suppress(OSError):
                 self.log("alive", **self._spent())
 
-    @contextlib.contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._on_signal) for number in stop_signals() if on_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+    def taking_signals(self) -> contextlib.AbstractContextManager[None]:
+        return handling_stop_signals(self._on_signal)
 
     def log_exit(self, error: BaseException | None) -> None:
         if isinstance(error, LeaseLost):
@@ -98,7 +91,7 @@ class Monitor:
 
     def _on_signal(self, number: int, _: object) -> None:
         self.skip_save = number == signal.SIGINT and self.request is not None
-        self.request = self.request or _SIGNALS[signal.Signals(number)]
+        self.request = self.request or SIGNALS[signal.Signals(number)]
 
     def _stop_request(self) -> Outcome | None:
         path = stop_file(self._config.run_dir)
@@ -129,7 +122,18 @@ def stop_file(run_dir: Path) -> Path:
 
 def stop_signals() -> list[signal.Signals]:
     """The signals that ask a run to save and exit. Under nohup, SIGHUP is not one."""
-    return [number for number in _SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in stop_signals() if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier or signal.SIG_DFL)
 
 
 @contextlib.contextmanager

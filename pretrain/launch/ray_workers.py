@@ -220,6 +220,14 @@ def spread_over(room: Mapping[str, int], size: int) -> dict[str, range]:
     return ranks
 
 
+def free_workers(config: RunConfig) -> tuple[int, bool]:
+    """How many workers the user's cluster has free, and whether they are GPUs."""
+    patience_s = 3 * config.train.recovery.node_seconds
+    with ray_runtime.connected(config.ray.address), contextlib.closing(ClusterView(patience_s)) as cluster:
+        workers = RayWorkers(config, cluster)
+        return workers.capacity(), workers.gpus
+
+
 @contextlib.contextmanager
 def ray_workers(config: RunConfig, monitor: Monitor) -> Iterator[RayWorkers]:
     """Joins the user's cluster, or starts an embedded Ray, for a `with` block."""

@@ -2,11 +2,16 @@ import json
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
 from mallam import pipeline, runlog
+from mallam.config.train import Workers
+from mallam.lease import seems_held
 from mallam.pretrain.checkpoints import find_checkpoint
+from mallam.pretrain.experiments.trials import divide, find_slots, spent_together
+from mallam.pretrain.plan.cost import Attempt
 from tests.conftest import MALLAM, wait_until
 from tests.pretrain.release.runs import articles, new_run, write_rows
 
@@ -70,10 +75,10 @@ def test_a_sweep_finds_the_better_rate_with_no_data_work_and_is_not_repeated(run
     command = ["sweep", "-c", run.set(train__steps=10).file, "--vary", "train.lr=1e-6,0.01"]
     told = cli(*command).stdout
     assert "train.lr=0.01 is better than train.lr=1e-6" in told and "train:\n  lr: 0.01\n" in told
-    assert told.count("== train took") == told.count(" took ") == len(trials(run)) == 4
+    assert told.count("Finished") == len(trials(run)) == 4 and " took " not in told
     assert (run.dir / "sweep" / "compare.html").read_text().count("<polyline") == 8
     again = cli(*command).stdout
-    assert " took " not in again and again.endswith(told[told.index("Bits per byte of") :])
+    assert "Started" not in again and again.endswith(told[told.index("Bits per byte of") :])
 
 
 @pytest.mark.slow
@@ -93,12 +98,14 @@ def test_the_cap_is_on_the_whole_sweep(run, cli):
     command = ["sweep", "-c", run.file, "--seeds", 1, "--vary"]
     cli(*command, "train.lr=0.01")
     assert "train.max_hours" in cli(*command, "train.lr=0.01,0.02", "--set", "train.max_hours=1e-7", status=3).stderr
-    assert len(trials(run)) == 1 and not (run.dir.parent / "backup").exists()
+    assert (
+        sum(bool(runlog.read_events(trial)) for trial in trials(run)) == 1 and not (run.dir.parent / "backup").exists()
+    )
 
 
 @pytest.mark.slow
 def test_a_killed_sweep_over_tokenizers_goes_on(run, cli):
-    run.set(train__steps=60, checkpoint__every_steps=5)
+    run.set(train__steps=200, checkpoint__every_steps=5)
     command = ["sweep", "-c", str(run.file), "--vary", "tokenizer.vocab_size=400,600", "--seeds", "1"]
     with subprocess.Popen([*MALLAM, *command]) as process:
         try:
@@ -107,7 +114,42 @@ def test_a_killed_sweep_over_tokenizers_goes_on(run, cli):
         finally:
             process.kill()
     assert process.returncode == -signal.SIGKILL
+    wait_until(lambda: not any(seems_held(runlog.folder(trial)) for trial in trials(run)), 10)
     told = cli(*command).stdout
     assert "tokenizer.vocab_size" in told and "== clean" not in told
     starts = [[e["step"] for e in runlog.read_events(trial) if e["event"] == "start"] for trial in trials(run)]
     assert len(starts) == 2 and max(steps[-1] for steps in starts) >= 5
+
+
+def test_the_workers_are_divided_among_the_trials(run, monkeypatch):
+    assert divide(8, 12, Workers(), gpus=True) == (1, 8)
+    assert divide(8, 2, Workers(), gpus=True) == (4, 2)
+    assert divide(8, 12, Workers(min=3), gpus=True) == (3, 2)
+    assert divide(0, 4, Workers(min=2, max=4), gpus=True) == (2, 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,5,7")
+    slots = find_slots(run.set(train__device="auto", train__workers=2).config, trials=6)
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in slots.environments] == ["2,3", "5,7"]
+    spent = spent_together([[Attempt(0, 7200, 2)], [Attempt(1800, 3600, 2)], [Attempt(9000, 10800, 1)]], gpus=0)
+    assert (spent.hours, spent.gpu_hours) == (2.5, 5.5)
+
+
+@pytest.mark.slow
+def test_on_ray_trials_run_side_by_side_and_stop_together_at_the_cap(run, ray_cluster):
+    run.set(train__launcher="ray", ray__address=ray_cluster, train__workers=2, train__steps=100_000)
+    run.set(train__price_per_gpu_hour=1, train__max_cost=100)
+    command = [*MALLAM, "sweep", "-c", run.file, "--vary", "train.lr=0.001,0.002,0.003", "--seeds", "1"]
+
+    def training():
+        return [trial for trial in trials(run) if runlog.read_metrics(trial)]
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or len(training()) == 2, 300)
+            for trial in training():  # neither reaches the cap alone
+                runlog.log_event(trial, "launch", 1, workers=2, gpus=0, time=time.time() - 30 * 3600)
+            assert process.wait(120) == 3
+        finally:
+            process.kill()
+        assert "3 trials, 2 at a time, on 2 workers each" in process.stdout.read()
+    assert len(training()) == 2
+    assert all(find_checkpoint(trial).step == runlog.read_metrics(trial)[-1]["step"] for trial in training())
