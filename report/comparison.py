@@ -12,13 +12,11 @@ from mallam.shards import read_catalog
 
 from . import charts
 from .history import standing_events
-from .page import is_page, templates
-
-_TITLE = "a mallam comparison"
+from .page import COMPARISON_TITLE, is_page, templates
 
 
 def check_target(out: Path) -> None:
-    if out.exists() and not is_page(out, _TITLE):
+    if out.exists() and not is_page(out, COMPARISON_TITLE):
         raise UserError(f"{out} exists and is not a comparison of mallam's. Move it, or name another file with --out.")
 
 
@@ -35,7 +33,8 @@ def write(result: dict[str, Any], out: Path) -> None:
         for key, title in axes.items()
         if curves
     }
-    write_text(out, templates().get_template("comparison.html").render(result, title=_TITLE, overlays=overlays))
+    page = templates().get_template("comparison.html").render(result, title=COMPARISON_TITLE, overlays=overlays)
+    write_text(out, page)
 
 
 def _curves(model: dict[str, Any], priced: bool) -> dict[str, list[runlog.Row]]:

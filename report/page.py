@@ -1,5 +1,7 @@
 """Writes report.html: one file, with no script and no request."""
 
+import os
+import re
 import time
 import unicodedata
 from collections import Counter, defaultdict
@@ -20,7 +22,7 @@ from . import charts, history
 from .corpus import corpus
 from .state import current_verdict, evaluation, status_of
 
-REPORT = "report.html"
+REPORT, COMPARISON_TITLE = "report.html", "a mallam comparison"
 _MOST_INCIDENTS = 200
 _COMPARISON = Format("tokenizer comparison", 1)
 
@@ -40,6 +42,7 @@ def write_report(config: RunConfig, out: Path | None = None) -> Path:
         "corpus": corpus(config),
         "tokenizer": _COMPARISON.read(compared) if compared.exists() else None,
         "training": _training(config, events),
+        "comparison": _comparison(config.run_dir),
         "cluster": _cluster(config, events),
         "evaluation": evaluation(config),
     }
@@ -54,6 +57,14 @@ def is_page(path: Path, title: str) -> bool:
     with path.open("rb") as file:
         head = file.read(4096)
     return not head or (head.lstrip().startswith(b"<!doctype html>") and f": {title}</title>".encode() in head)
+
+
+def _comparison(run_dir: Path) -> str:
+    """Returns the main section, already escaped, of the newest page that `compare` or `sweep` left in the run."""
+    pages = [run_dir / "compare.html", run_dir / "sweep" / "compare.html"]
+    newest = max((page for page in pages if is_page(page, COMPARISON_TITLE)), key=os.path.getmtime, default=None)
+    found = newest and re.search(r'<section id="comparison">.*?</section>', newest.read_text("utf-8"), re.DOTALL)
+    return found[0] if found else ""
 
 
 def _training(config: RunConfig, events: list[runlog.Row]) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """The package as a user gets it: built, installed outside the checkout, and run from there."""
 
+import json
 import os
 import re
 import shutil
@@ -52,6 +53,14 @@ def test_the_demo_runs_from_the_wheel_and_a_second_run_does_nothing(wheel, tmp_p
     printed = output(mallam, "demo", "demo", **options)
     first, last = map(float, re.search(r"loss fell from ([\d.]+) to ([\d.]+)", printed).groups())
     assert last < 0.7 * first
+    report = (tmp_path / "demo/report.html").read_text()
+    assert all(text in report for text in ("gambling spam", "near duplicate", "killed (rank 1)"))
+    assert re.search(r"The weights of demo/run.yaml take [\d.]+% fewer bits", report)
+    scores = json.loads((tmp_path / "demo/eval/results.json").read_text())["heldout"][-1]
+    assert scores["total"]["bits_per_byte"] < 0.95 * scores["total"]["unigram_bits_per_byte"]
+    assert all(
+        language["bits_per_byte"] < language["unigram_bits_per_byte"] for language in scores["languages"].values()
+    )
     assert "2 workers" in output(mallam, "status", "-c", "demo/run.yaml", **options)
     assert (tmp_path / "demo/model/model.safetensors").exists() and (tmp_path / "demo/report.html").exists()
     assert output(mallam, "run", "-c", "demo/run.yaml", **options) == "Everything is up to date.\n"
