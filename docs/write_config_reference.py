@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from mallam.config import RunConfig
+from mallam.config.data import Limits, Profiles
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """<!-- Written by `make docs` from mallam/config/. -->
@@ -88,17 +89,32 @@ def _row(key: str, field: FieldInfo, meaning: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _main_row(key: str) -> str:
+def _main_link(key: str) -> str:
+    """Links a key to its table, and fails if there is no such key."""
     model: Any = RunConfig
     *outer, name = key.replace(".NAME", "").split(".")
     for section in outer:
         model = next(_sections_in(model.model_fields[section].annotation))
-    field = model.model_fields[name]
-    return _row(key, field, field_docs(model).get(name) or " ".join(field.annotation.__doc__.split()))
+    table = key if _is_section(model.model_fields[name].annotation) else key.rpartition(".")[0] or "top-level"
+    return f"[`{key}`](#{table.replace('.', '').lower()})"
+
+
+def _profiles() -> str:
+    """One table for the profiles, which differ only in their defaults."""
+    profiles, rows = Profiles().model_dump(), []
+    for name, meaning in field_docs(Limits).items():
+        defaults = ("" if limits[name] is None else f"`{limits[name]}`" for limits in profiles.values())
+        rows.append(f"| `{name}` | {' | '.join(defaults)} | {meaning} |")
+    header = [f"| Key | {' | '.join(profiles)} | Meaning |", "|---" * (len(profiles) + 2) + "|"]
+    summary = "The limits that a source chooses with its `profile`, set as in `clean.profiles.prose.min_words`."
+    return "\n".join(["### `clean.profiles`", "", summary, "", *header, *rows, ""])
 
 
 def _tables(model: type[BaseModel], key: str, summary: str, shown: set[type]) -> Iterator[str]:
     """A section's own keys, then those of the sections in it. Keys that a listed class gives are not repeated."""
+    if model is Profiles:
+        yield _profiles()
+        return
     listed = [base for base in model.__mro__[1:] if base in shown]
     docs, rows, inner = field_docs(model), [], []
     shown.add(model)
@@ -120,8 +136,8 @@ def _tables(model: type[BaseModel], key: str, summary: str, shown: set[type]) ->
 
 
 def reference() -> str:
-    main = ["## The keys that matter most", "", "Most runs set no others.", "", *_HEADER]
-    return "\n".join([INTRODUCTION, *main, *map(_main_row, MAIN_KEYS.split()), "", *_tables(RunConfig, "", "", set())])
+    main = "Most runs set only these keys:\n" + ",\n".join(map(_main_link, MAIN_KEYS.split())) + ".\n"
+    return "\n".join([INTRODUCTION, main, *_tables(RunConfig, "", "", set())])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The `mallam` command. A command's module is imported only when that command is called."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import io
@@ -8,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .console import printable
+from .console import printable, reporting_silence
 from .errors import RunError, UserError, nearest_hint
 
 # Command -> the function behind it, and its line in the help.
@@ -90,8 +91,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Otherwise half a second goes to walking the modules, as they load and again at the exit.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+    # These wait for a person or a cluster, or are ranks that leave the printing to rank 0.
+    is_quiet = name in ("generate", "k8s") or os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0"
     try:
-        _dispatch(name, rest)
+        with contextlib.nullcontext() if is_quiet else reporting_silence():
+            _dispatch(name, rest)
     except UserError as error:
         return _fail(error, 2)
     except RunError as error:

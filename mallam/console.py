@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
@@ -12,6 +13,8 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
 _SECONDS_BETWEEN_REDRAWS = 0.1
 _BAR_WIDTH = 20
+_SILENCE_ON_TERMINAL_S, _SILENCE_IN_LOG_S = 10.0, 60.0
+_printed = threading.Event()
 
 
 def printable(text: str) -> str:
@@ -20,10 +23,12 @@ def printable(text: str) -> str:
 
 
 def say(message: str = "") -> None:
+    _printed.set()
     print(printable(message), flush=True)
 
 
 def warn(message: str) -> None:
+    _printed.set()
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -39,6 +44,28 @@ def harmless_writes() -> Iterator[None]:
             except OSError:  # Python would fail on it again at exit, and change the exit status
                 with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextlib.contextmanager
+def reporting_silence() -> Iterator[None]:
+    """Says that work goes on whenever nothing is printed for a while, as when Ray starts or numba compiles."""
+    ended, on_terminal = threading.Event(), sys.stderr.isatty()
+    pause, started = _SILENCE_ON_TERMINAL_S if on_terminal else _SILENCE_IN_LOG_S, time.monotonic()
+
+    def watch() -> None:
+        while not ended.wait(pause):
+            if not _printed.is_set():
+                with harmless_writes():
+                    line = f"Still working, {human_seconds(time.monotonic() - started)} so far."
+                    print("\r\x1b[K" * on_terminal + line, file=sys.stderr, flush=True)
+            _printed.clear()
+
+    _printed.clear()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def human_bytes(count: float) -> str:
@@ -131,4 +158,5 @@ class Progress:
 
     def _show(self, end: str) -> None:
         self._shown, self._ever_shown = time.monotonic(), True
+        _printed.set()
         print("\r\x1b[K" * self._on_terminal + self.line(), end=end, file=sys.stderr, flush=True)

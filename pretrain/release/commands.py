@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from mallam.console import printable, say
+from mallam.console import printable, reporting_silence, say
 from mallam.errors import RunError, UserError
 from mallam.hub_names import HUB_NAME, HUB_PREFIX
 from mallam.manifest import damage
@@ -121,9 +121,12 @@ def generate(
         raise UserError("--system goes with --chat.")
     if prompt is None and not chat and sys.stdin.isatty():
         raise UserError('Give a prompt, as in: mallam generate MODEL "Pada suatu hari".')
-    from .inference import Conversation, Generator, LanguageModel
+    with reporting_silence():
+        from .inference import Conversation, Generator, LanguageModel
 
-    generator = Generator(LanguageModel(found, "bf16" if bf16 else "auto"), max_tokens, temperature, top_p, seed, _show)
+        loaded = LanguageModel(found, "bf16" if bf16 else "auto")
+        loaded.network.eval()  # reads the weights before the prompt is shown
+    generator = Generator(loaded, max_tokens, temperature, top_p, seed, _show)
     if chat:
         conversation = Conversation(generator, system)
         for line in _typed_lines() if prompt is None else [prompt]:

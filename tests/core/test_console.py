@@ -1,3 +1,5 @@
+import time
+
 from mallam import console
 
 
@@ -14,3 +16,14 @@ def test_progress_off_a_terminal_is_plain_lines_with_rate_and_time_left(capsys, 
     for now[0] in (5.0, 10.0):
         progress.advance(10e6)
     assert capsys.readouterr().err == "clean: 40% of 100.0 MB, 2.0 MB/s, 30 s left\n"
+
+
+def test_a_long_silence_is_reported_and_a_short_one_is_not(capsys, monkeypatch):
+    with console.reporting_silence():
+        time.sleep(0.05)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(console, "_SILENCE_IN_LOG_S", 0.01)
+    with console.reporting_silence():
+        while not (printed := capsys.readouterr().err):
+            time.sleep(0.01)
+    assert printed.startswith("Still working, ")

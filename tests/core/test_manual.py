@@ -30,6 +30,7 @@ def commands(text):
 def test_the_config_reference_is_what_the_types_give():
     reference = runpy.run_path(ROOT / "docs/write_config_reference.py")["reference"]()
     assert PAGES[ROOT / "docs/config.md"] == reference, "run `make docs`"
+    assert "| `min_words` | `3` | `1` | `1` |" in reference  # each profile's own default
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
@@ -70,7 +71,7 @@ def test_the_offline_commands_run_as_written(tmp_path, cli, monkeypatch, fork_se
     (tmp_path / "docs.jsonl").write_bytes((tmp_path / "text/news.jsonl").read_bytes())
     real = yaml.safe_load(blocks("docs/your-language.md", "yaml")[0])
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(real | {"sources": {"own": real["sources"]["own"]}}))
-    alone = [words for words in commands(blocks("README.md", "sh")[2]) if words[0] != "scrape"]
+    alone = [words for words in commands(blocks("README.md", "sh")[3]) if words[0] != "scrape"]
     for words in [*alone, *commands("\n".join(blocks("docs/your-language.md", "sh")))]:
         cli(*words)
         if words[0] == "init":
