@@ -53,7 +53,7 @@ DATA_STAGES = tuple(DATA_FOLDERS)
 
 
 def folder(name: str) -> ModuleType:
-    """A module above the ground floor, which is only ever loaded by name."""
+    """Imports a module outside the core, which is only ever loaded by name."""
     return importlib.import_module(f"mallam.{name}")
 
 

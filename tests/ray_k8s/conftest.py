@@ -14,7 +14,7 @@ _numbers = itertools.count()
 @pytest.fixture(scope="package")
 def plane(tmp_path_factory):
     if missing := [name for name in PROGRAMS if program(name) is None]:
-        pytest.skip(f"{', '.join(missing)} not on PATH or in .tools/k8s/bin; see docs/kubernetes.md")
+        pytest.skip(f"{', '.join(missing)} not on PATH or in .tools/k8s/bin; .ci/run installs them")
     control_plane = ControlPlane(tmp_path_factory.mktemp("plane"))
     try:
         control_plane.start()
