@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import zipfile
@@ -45,7 +44,7 @@ def test_the_demo_runs_from_the_wheel_and_a_second_run_does_nothing(wheel, tmp_p
     python, packages = tmp_path / "env/bin/python", next(tmp_path.glob("env/lib/*/site-packages"))
     output(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
     # The libraries come from this environment; its hook for the checkout is not loaded this way.
-    (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "libraries.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
     options = {"cwd": tmp_path, "env": {name: value for name, value in os.environ.items() if "MALLAM" not in name}}
     assert output(python, "-c", "import mallam.dedup as m; print(m.__file__)", **options).startswith(str(packages))
 
