@@ -107,7 +107,7 @@ def _killing_a_worker(run_dir: Path) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
-        while not ended.wait(0.3):
+        while not ended.wait(0.1):
             events = runlog.read_events(run_dir)
             if any(event["event"] == "failure" for event in events):
                 return
