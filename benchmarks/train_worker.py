@@ -189,19 +189,20 @@ def _measure(setup: Setup, scratch: Path) -> None:
     import torch.distributed as dist
 
     from mallam.config import RunConfig
-    from mallam.pretrain.engine import group, model_config
+    from mallam.pretrain.engine import model_config
     from mallam.pretrain.engine.architecture import Shape
+    from mallam.pretrain.engine.device import from_all_ranks, peak_memory, smallest_device, start_process_group
     from mallam.pretrain.engine.estimates import Job, estimate_memory
     from mallam.pretrain.engine.recipe import choose_recipe
     from mallam.pretrain.engine.tuning import choose_tuning
     from mallam.pretrain.group import HostGroup
 
-    device = group.start_process_group()
+    device = start_process_group()
     batch, steps = setup.rows * setup.workers, setup.warm_steps + setup.timed_steps
     config = RunConfig(run_dir=scratch, model=setup.model, train=setup.train | {"global_batch": batch, "steps": steps})
     shape = Shape.of(model_config(config.model, VOCAB_SIZE, setup.context))
     optimizer = choose_recipe(config.train, steps, shape, continued=False).optimizer
-    job = Job(shape, setup.context, batch, optimizer, setup.workers, group.smallest_device(device))
+    job = Job(shape, setup.context, batch, optimizer, setup.workers, smallest_device(device))
     tuning = choose_tuning(config.train, job)
     ends, peak, kernels = (
         _ours(setup, config) if setup.kind == "ours" else (_trainer(setup, config, job, tuning), 0, {})
@@ -209,7 +210,7 @@ def _measure(setup: Setup, scratch: Path) -> None:
     step_seconds = statistics.median(end - start for start, end in pairwise(ends[setup.warm_steps - 1 :]))
     rate, peak_flops = batch * setup.context / step_seconds, job.device.peak_flops
     mfu = rate * shape.flops_per_token(setup.context) / (peak_flops * setup.workers) if peak_flops else None
-    peak = max(group.from_all_ranks(max(peak, group.peak_memory(device))))
+    peak = max(from_all_ranks(max(peak, peak_memory(device))))
     if dist.get_rank() == 0:
         result = Result(rate, peak, estimate_memory(job, tuning).total, tuning.precision, mfu, kernels)
         (scratch / "result.json").write_text(json.dumps(asdict(result)))

@@ -22,8 +22,9 @@ from .engine.recipe import Recipe, choose_recipe
 from .evaluation.in_training import Scorer
 from .group import HostGroup, join_process_group
 from .launch.rank import Job, RankState
-from .logs import Profiler, Requests, StepLogger
+from .logs import Requests, StepLogger
 from .outcomes import Outcome
+from .profiler import Profiler
 from .recovery import spikes
 from .recovery.spikes import Guard, Rollback, as_ranges, first_untouched, lr_factor, sample_numbers
 from .resume import Resume, State, config_record, ramp_between, recipe_values

@@ -210,16 +210,17 @@ def _model_keys(model_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _settings(config: RunConfig) -> dict[str, Any]:
     sections = config.model_dump(mode="json", include={"train", "checkpoint", "wandb"})
-    return {key: value for key, value in _flattened(sections).items() if key not in _PLACES}
+    return {key: value for key, value in flattened(sections).items() if key not in _PLACES}
 
 
 def _stated(config: RunConfig) -> dict[str, Any]:
     sections = config.model_dump(mode="json", include={"model", "train", "checkpoint", "wandb"}, exclude_unset=True)
-    return {key: value for key, value in _flattened(sections).items() if key not in (*_PLACES, "model.init_from")}
+    return {key: value for key, value in flattened(sections).items() if key not in (*_PLACES, "model.init_from")}
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -108,7 +108,9 @@ def _training(config: RunConfig, running: bool, evaluated: bool) -> dict[str, An
         "seconds_since_step": round(time.time() - last["time"], 1) if last else None,
         **{key: last.get(key) for key in ("loss", "total_tokens", "workers", "mfu")},
         **_heldout(config, measured, evaluated and not running),
-        "best_step": measured.get("best", {}).get("step") if config.export.step is None else None,
+        "best_step": measured.get("best", {}).get("step")
+        if config.checkpoint.keep_best and not config.export.step
+        else None,
         "tasks": {key: scored[key] for key in ("step", "scores")} if scored else None,
         "last_step": last_step,
         "tokens_per_s": median(row["tokens_per_s"] for row in recent) if recent else None,

@@ -227,7 +227,7 @@ class Uploader:
                 return True
             live = [c for c in _checkpoints().list_checkpoints(config.run_dir) if c.name not in self._damaged_here]
         lacking = [c for c in reversed(live) if CHECKPOINTS + c.name not in self._current.parts]
-        if best := [c for c in lacking if c.step == self._better_step(live[-1])]:
+        if best := [c for c in lacking if c.step == live[-1].better_step]:
             return self._send_checkpoint(best[0], is_newest=False)
         if lacking and lacking[0] == live[-1]:
             return self._send_checkpoint(lacking[0], is_newest=True)
@@ -277,11 +277,6 @@ class Uploader:
             self._told_of_lag = True
             self._tell("The backup is slower than the saves, so it skips to the newest. `mallam status` shows its lag.")
         return True
-
-    def _better_step(self, newest: Any) -> int | None:
-        with contextlib.suppress(_checkpoints().Damaged):  # sending it says so
-            return newest.better_step  # type: ignore[no-any-return]
-        return None
 
     def _is_milestone(self, step: int) -> bool:
         every = self._config.checkpoint.keep_every

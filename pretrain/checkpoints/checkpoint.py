@@ -87,7 +87,10 @@ class Checkpoint:
     @property
     def better_step(self) -> int | None:
         """The earlier step, if there is one, whose held-out loss was clearly below the last measurement before this."""
-        best = self.manifest.get("best")
+        try:
+            best = self.manifest.get("best")
+        except Damaged:  # whoever uses this checkpoint says so
+            return None
         return int(best["step"]) if best and best["is_ahead"] else None
 
     @property

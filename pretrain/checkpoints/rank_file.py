@@ -4,7 +4,8 @@ The header's metadata says where each slice lies in its tensor and holds a check
 so a reader verifies just what it reads. The manifest holds the checksum of the header.
 
 The safetensors library opens these files, but is not used here. Its writer gives no sign of progress, which the stall
-check needs, and its reader maps the file, so a volume's passing read error would be a SIGBUS.
+check needs. Its reader maps the file, so that a volume's passing read error is a SIGBUS, or with `pread` reads a whole
+tensor for any slice of it.
 """
 
 import contextlib

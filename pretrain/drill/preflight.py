@@ -44,7 +44,7 @@ def run_preflight(config: RunConfig, keep: bool) -> None:
 
 def run_rank(job: Job, rank: RankState) -> Outcome:
     """Measures the link while nothing else runs, and then trains."""
-    from ..engine.group import from_all_ranks, start_process_group
+    from ..engine.device import from_all_ranks, start_process_group
     from ..engine.timing import link_speed
     from ..group import join_process_group
 
@@ -81,7 +81,7 @@ def _link_findings(link: dict[str, Any]) -> list[tuple[str, str]]:
 def _trial(config: RunConfig, folder: Path) -> RunConfig:
     no_guard = config.train.spikes.model_copy(update={"enabled": False})
     changes: dict[str, dict[str, Any]] = {
-        "train": {"steps": STEPS + 1, "heldout_every": 0, "webhook_env": "", "spikes": no_guard},
+        "train": {"steps": STEPS + 1, "heldout_every": 0, "tasks_every": None, "webhook_env": "", "spikes": no_guard},
         "checkpoint": {"every_steps": STEPS, "every_minutes": None, "keep_every": None},
         "wandb": {"mode": "disabled"},
     }

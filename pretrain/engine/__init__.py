@@ -7,7 +7,7 @@ from mallam.lazy import exports
 if TYPE_CHECKING:
     from .architecture import check_init_from, model_config
     from .core import Engine, Gradients
-    from .group import start_process_group
+    from .device import start_process_group
     from .zero import Slice
 
 __all__ = ["Engine", "Gradients", "Slice", "check_init_from", "model_config", "start_process_group"]

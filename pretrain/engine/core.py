@@ -20,8 +20,8 @@ from mallam.config.run import RunConfig
 from mallam.errors import RunError, UserError
 
 from .architecture import Shape, download_base, model_config
+from .device import from_all_ranks, host_group, keep_freed_memory, peak_memory, smallest_device, start_process_group
 from .estimates import Job, estimate_memory
-from .group import from_all_ranks, host_group, keep_freed_memory, peak_memory, smallest_device, start_process_group
 from .model import build_network, forget_compiled_graphs, random_weights
 from .optimizer import ShardedOptimizer, Update
 from .passes import Batch, RankRows

@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 
 from mallam.config.train import RecipeConfig
 
-from .group import from_all_ranks
+from .device import from_all_ranks
 from .timing import StepTimer
 from .zero import Fragment, Partition, Slice
 

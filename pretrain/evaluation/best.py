@@ -30,7 +30,7 @@ def best_after(best: Best | None, latest: Best, may_save: bool) -> Best:
 
     from ..experiments.intervals import difference
 
-    if best is None or best.mix != latest.mix:
+    if best is None or best.mix != latest.mix or best.losses.keys() != latest.losses.keys():
         return latest
     # A larger sample begins with the smaller one, so the two pair up after a change of size.
     pairs = [pair for name, now in latest.losses.items() for pair in zip(now, best.losses[name], strict=False)]

@@ -14,7 +14,7 @@ from mallam.config import RunConfig
 from mallam.console import Progress, warn
 from mallam.documents import read_part
 from mallam.errors import UserError
-from mallam.languages import UNKNOWN
+from mallam.languages import UNKNOWN, with_languages
 from mallam.ledger import SourceFolder, committed_sources
 from mallam.manifest import PRUNED
 from mallam.readers import blocks, find_files, source_name
@@ -63,7 +63,7 @@ def file_passages(paths: Sequence[str | Path]) -> list[Passage]:
         Passage(row["source"], row["id"], row["lang"] or UNKNOWN, row["text"])
         for path in paths
         for block in blocks(find_files([path]), source_name(path))
-        for row in block.read().documents.to_pylist()
+        for row in with_languages(block.read().documents).to_pylist()
         if row["text"]
     ]
     if not passages:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +29,7 @@ from ..release.models import (
     stored_run,
     training_runs,
 )
+from ..resume import flattened
 
 if TYPE_CHECKING:
     from ..evaluation.texts import Passage
@@ -126,13 +127,8 @@ def _is_best(model: ModelRef) -> bool:
 
 def learning_settings(config: RunConfig) -> dict[str, Any]:
     """The settings that decide what a run learns, apart from its seed, by dotted key."""
-    values = _flattened(config.model_dump(mode="json", by_alias=True, include=_SECTIONS))
-    return {key: value for key, value in values if not _NO_EFFECT.match(key)}
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+    values = flattened(config.model_dump(mode="json", by_alias=True, include=_SECTIONS))
+    return {key: value for key, value in values.items() if not _NO_EFFECT.match(key)}
 
 
 def compare_variants(variants: Sequence[Variant], settings: EvalConfig, files: Sequence[str | Path]) -> dict[str, Any]:

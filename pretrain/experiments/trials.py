@@ -123,7 +123,7 @@ def train_trials(trials: Mapping[str, RunConfig], base: RunConfig, folder: Path)
     slots, running = find_slots(base, len(waiting)), list[TrialProcess]()
     free = list(slots.environments)
     logs = {path: runlog.read_events(path) for path in folder.glob("trial-*")}
-    say(f"Training {len(waiting)} trials, {len(free)} at a time, on {slots.workers} workers each.")
+    say(f"Trials to train: {len(waiting)}. At a time: {len(free)}. Workers for each: {slots.workers}.")
     with contextlib.ExitStack() as stack:
         if not (slots.on_cluster or slots.on_gpus):
             stack.enter_context(shared_fork_server())

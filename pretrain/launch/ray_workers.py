@@ -16,13 +16,14 @@ import psutil
 
 from mallam import ray_runtime
 from mallam.config import RunConfig
+from mallam.executor import usable_cores
 from mallam.ray_runtime import ClusterView
 
 from ..outcomes import HeadLost, Outcome
 from .fork_server import SHARED
 from .monitor import Monitor, sighup_blocked
 from .rank import Job, RankStatus
-from .workers import Node, cores, free_port, group_environment, local_gpus, most_workers
+from .workers import Node, free_port, group_environment, local_gpus, most_workers
 
 _START_S = 90.0  # for an actor to be placed and to import mallam
 _LEAVING_S = 10.0
@@ -235,7 +236,10 @@ def ray_workers(config: RunConfig, monitor: Monitor) -> Iterator[RayWorkers]:
     head_patience_s = 3 * config.train.recovery.node_seconds
     if address is None:
         gpus = local_gpus(config.train)
-        offer = {"num_gpus": gpus, "num_cpus": max(cores(), gpus or most_workers(config.train.workers, False) or 0)}
+        offer = {
+            "num_gpus": gpus,
+            "num_cpus": max(usable_cores(), gpus or most_workers(config.train.workers, False) or 0),
+        }
     else:  # Ray must outwait us, or it ends the command with the status of giving up
         os.environ[ray_runtime.RECONNECT_VARIABLE] = str(int(head_patience_s + _LEAVING_S) + 30)
     left = threading.Event()

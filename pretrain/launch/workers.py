@@ -8,6 +8,7 @@ from typing import Protocol
 from mallam.config.train import TrainConfig, Workers
 from mallam.cuda import count_gpus
 from mallam.errors import UserError
+from mallam.executor import usable_cores
 from mallam.ray_runtime import ONE_MACHINE
 
 from .fork_server import ForkServer
@@ -43,7 +44,7 @@ class Node:
     """Starts, polls and kills the ranks of one machine. Its fork server stays warm from one attempt to the next."""
 
     def __init__(self, gpus: bool, cpus: int, shared_server: str | None = None) -> None:
-        self._gpus, self._cpus = gpus, min(cpus, cores())
+        self._gpus, self._cpus = gpus, min(cpus, usable_cores())
         self._server = ForkServer(gpus, shared_server)
         self._ranks: list[RankProcess] = []
 
@@ -78,7 +79,7 @@ class LocalWorkers:
         count = local_gpus(train)
         self.gpus = count > 0
         self._capacity = count or most_workers(train.workers, gpus=False) or 0
-        self._node = Node(self.gpus, cores())
+        self._node = Node(self.gpus, usable_cores())
 
     def capacity(self) -> int:
         return self._capacity
@@ -124,7 +125,3 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

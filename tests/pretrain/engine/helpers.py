@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from mallam.config.run import RunConfig
 from mallam.pretrain.engine import Engine
-from mallam.pretrain.engine.group import from_all_ranks
+from mallam.pretrain.engine.device import from_all_ranks
 
 VOCAB, CONTEXT = 101, 24
 # No size divides by four, so that shares are padded; heads share keys.

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from mallam.errors import RunError, UserError
 from mallam.pretrain.engine import Engine
+from mallam.pretrain.engine.device import from_all_ranks
 from mallam.pretrain.engine.estimates import estimate_memory
-from mallam.pretrain.engine.group import from_all_ranks
 
 from . import helpers
 from .cases import PATHS, RESUMES

@@ -244,6 +244,11 @@ def test_a_continued_model_is_scored_beside_its_base_and_its_card_names_it(run, 
     assert str(tmp_path) not in card
 
 
+def test_own_text_is_scored_by_language_though_its_rows_name_none(tmp_path):
+    rows = [next(articles(source)) for source in ("news", "berita")]
+    assert [passage.language for passage in file_passages([write_rows(tmp_path / "own.jsonl", rows)])] == ["en", "ms"]
+
+
 def test_pairs_and_filled_gaps_are_compared_as_whole_sentences(run, tmp_path):
     good = ["Ibu saya telah membeli perahu kayu", "Pelajar universiti sedang menjual wang simpanan"] * 2
     rows = [{"correct": text, "wrong": " ".join(reversed(text.split()))} for text in good]

@@ -150,6 +150,6 @@ def test_on_ray_trials_run_side_by_side_and_stop_together_at_the_cap(run, ray_cl
             assert process.wait(120) == 3
         finally:
             process.kill()
-        assert "3 trials, 2 at a time, on 2 workers each" in process.stdout.read()
+        assert "Trials to train: 3. At a time: 2. Workers for each: 2." in process.stdout.read()
     assert len(training()) == 2
     assert all(find_checkpoint(trial).step == runlog.read_metrics(trial)[-1]["step"] for trial in training())
