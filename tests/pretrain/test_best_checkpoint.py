@@ -68,6 +68,7 @@ def test_the_best_is_kept_and_announced(overfitted, cli):
     assert f"step {best} is kept" in told and f"so step {best} is the model" in told and "on a sample" in told
 
 
+@pytest.mark.slow
 def test_the_best_survives_kills_a_resize_a_rollback_and_a_restore(tmp_path, overfitted, cli, monkeypatch):
     best, posted = lowest(overfitted), []
     run = Run(tmp_path / "run", overfitted.values["data_dir"], **OVERFIT, checkpoint__keep_last=1)
@@ -92,6 +93,7 @@ def test_the_end_of_a_run_that_kept_no_best_is_not_lost_by_training_on(tmp_path,
     assert final_checkpoint(run.config).step == lowest(overfitted)
 
 
+@pytest.mark.slow
 def test_every_later_stage_takes_the_best(tmp_path, fork_server, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = sorted({word for row in articles("news") for word in row["text"].split()})

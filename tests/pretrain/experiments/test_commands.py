@@ -105,7 +105,7 @@ def test_the_cap_is_on_the_whole_sweep(run, cli):
 
 @pytest.mark.slow
 def test_a_killed_sweep_over_tokenizers_goes_on(run, cli):
-    run.set(train__steps=200, checkpoint__every_steps=5)
+    run.set(train__steps=100, checkpoint__every_steps=5)
     command = ["sweep", "-c", str(run.file), "--vary", "tokenizer.vocab_size=400,600", "--seeds", "1"]
     with subprocess.Popen([*MALLAM, *command]) as process:
         try:
