@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, takewhile
 from typing import Any
 
 from lxml import etree
@@ -46,8 +46,12 @@ _CLUTTER_ROLES = frozenset(["navigation", "banner", "contentinfo", "complementar
 _CONTAINERS = frozenset(["div", "section", "article", "header", "table", "td", "ul", "ol", *_CLUTTER_TAGS])
 _ITEMS = frozenset(["li", "tr", "dt", "dd", "pre"])
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-# A class that states a fact about the post, such as WordPress's tag-social, does not say what the element is.
-_STATE_CLASS = re.compile(r"(?<!\S)(?:tag|category|has|no|with|is|format|type)[-_]\S*|[-_]+(?:has|with|no)[-_]\S*")
+# These do not say what an element is: a fact about the post, such as WordPress's tag-social, and the word that
+# Elementor has for every part of a page.
+_EMPTY_NAME = re.compile(
+    r"(?<!\S)(?:tag|category|has|no|with|is|format|type)[-_]\S*|[-_]+(?:has|with|no)[-_]\S*|elementor-widget"
+)
+_BODY_CLASS = re.compile(r"(?<!\S)(?:post-body|entry-content)(?!\S)")
 _WIDE_CHARACTER = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
 _FULL_STOP = re.compile(r"(?<!\.)[.。।۔።။។։།][\"'”’»“)」]*$")
 # Headlines end so too, and Thai and Lao have no full stop.
@@ -123,10 +127,10 @@ def article_text(tree: HtmlElement, template: Collection[str] = ()) -> str:
 
 
 def _unfold(tree: HtmlElement) -> None:
-    """Show the paragraphs that a click on "Read more" or on a question would, unless they copy other text."""
+    """Show the paragraphs that a click on "Read more", a question or a tab would, unless they copy other text."""
     for element in tree.xpath("//*[contains(@style, 'none')][p]")[:_MOST_FOLDS]:
         before, first = element.getprevious(), element.find("p").text_content().strip()
-        follows_text = before is not None and (before.tag == "p" or before.tag in HEADINGS)
+        follows_text = before is not None and (before.tag in HEADINGS or next(before.iter("p"), None) is not None)
         if follows_text and _size(first) >= _SENTENCE and element.getparent().text_content().count(first) == 1:
             del element.attrib["style"]
 
@@ -152,7 +156,7 @@ def _size(text: str) -> int:
 
 @lru_cache(maxsize=20_000)
 def _mark_by_names(names: str) -> _Mark:
-    words = [word.lower() for word in _NAME_WORD.findall(_STATE_CLASS.sub("", names))]
+    words = [word.lower() for word in _NAME_WORD.findall(_EMPTY_NAME.sub("", names))]
     if any(map(_FOREIGN_WORDS.fullmatch, words)):
         return _Mark.FOREIGN
     return _Mark.CLUTTER if any(map(_CLUTTER_WORDS.fullmatch, words)) else _Mark.NONE
@@ -373,7 +377,8 @@ class _Outline:
         return join_blocks(kept)
 
     def _is_navigation(self, block: Block) -> bool:
-        lineage = list(islice(self._nodes[block.element].lineage(), _DEEPEST_MARK))
+        ancestors = islice(self._nodes[block.element].lineage(), _DEEPEST_MARK)
+        lineage = list(takewhile(lambda node: not _BODY_CLASS.search(node.element.get("class", "")), ancestors))
         tags = {node.element.tag for node in lineage}
         return any(node.mark == _Mark.CLUTTER for node in lineage) or ("header" in tags and "article" not in tags)
 

@@ -139,7 +139,12 @@ def _read_html(html: str, source: Source, template: Collection[str]) -> Content:
     if chosen.text or chosen.posts:
         return Content(_selected_text(tree, chosen.text, chosen.posts), meta=meta)
     if engine:
-        return Content(posts=forums.read_posts(bodies, engine), meta=meta | {"engine": engine.name})
+        posts = forums.read_posts(bodies, engine)
+        if forums.follows_article(bodies[0]):
+            markup.remove(bodies)
+            with contextlib.suppress(Skip):
+                posts.insert(0, [forums.Passage(articles.article_text(tree, template), quoted=False)])
+        return Content(posts=posts, meta=meta | {"engine": engine.name})
     return Content(articles.article_text(tree, template), meta=meta)
 
 

@@ -77,6 +77,7 @@ _QUOTE_HEADINGS = (
 )
 _QUOTE_MARK = "\ue000"
 _SHORT_REPLY = 80  # characters
+_ARTICLE = 600  # characters
 _RUN = 24  # characters; long enough that two texts do not share a run by chance, in any script
 _PAGE_MARK = re.compile(
     r"[?&;](?:page|paged|pg|start|st|offset|halaman)=(?P<a>\d{1,9})(?=[&;]|$)"
@@ -109,6 +110,11 @@ def recognise(source: str, tree: HtmlElement) -> tuple[Engine, list[HtmlElement]
         if any(marker in source for marker in engine.markers) and (bodies := outermost(select(tree, engine.posts))):
             return engine, bodies
     return None
+
+
+def follows_article(post: HtmlElement) -> bool:
+    """Tell whether paragraphs lie between the headline and the first post, as where posts are an article's comments."""
+    return sum(len(paragraph.text_content()) for paragraph in post.xpath("preceding::p[preceding::h1[1]]")) > _ARTICLE
 
 
 def read_posts(bodies: list[HtmlElement], engine: Engine | None) -> list[Post]:

@@ -216,7 +216,15 @@ MORE = prose("lagi", 15)
 THAI = "ชาวบ้านมารวมตัวกันที่ศาลาในเช้าวันเสาร์ เพื่อหารือเกี่ยวกับแผนการสร้างสะพานใหม่ข้ามแม่น้ำ"
 ITEMS = "".join(f"<li>{n} cawan gula" for n in range(5))
 ROWS = "".join(f"<tr><td>Bandar {n}<td>RM{n}" for n in range(12))
+ELEMENTOR = (
+    '<section><div class="elementor-widget-wrap"><div class="elementor-element-{} elementor-widget">'
+    '<div class="elementor-widget-container">{}</div></div></div></section>'
+)
 WHOLE_PAGES = {
+    "Elementor": "".join(ELEMENTOR.format(n, f"<p>{prose(n)}</p>") for n in range(4)),
+    "short post on Blogger": '<div class="widget Blog"><div class="post-body">hari ni aku cuti</div></div>',
+    "tabs": f'<div><div>{BODY}</div><div style="display:none"><p>{prose(7)}</p><p>{prose(8)}</p></div></div>',
+    "article with a forum's comments": f'<h1>Tajuk</h1><div>{BODY}</div><div data-role="commentContent">{MORE}</div>',
     "recipe": f"<div>{BODY}</div><div><h2>Bahan</h2><ul>{ITEMS}</ul></div>",
     "table after the text": f"<div>{BODY}</div><div><table>{ROWS}</table></div>",
     "table in a form": f"<form><table>{ROWS}</table></form>",
