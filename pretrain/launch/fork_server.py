@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -90,6 +91,8 @@ def _warm_up(gpus: bool) -> None:
             import_deepspeed("cpu")
             for module in _FOR_CPU_RANKS:
                 importlib.import_module(module)
+    # Python 3.12 counts the thread of pyarrow's jemalloc, which is made to survive a fork.
+    warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
     gc.freeze()
 
 
