@@ -62,7 +62,7 @@ class NamedFunction:
         if _loaded.setdefault(self.place, self.digest) != self.digest:  # edited since, as between a notebook's calls
             _loaded[self.place] = self.digest
             for name, old in list(sys.modules.items()):
-                if getattr(old, "__dict__", {}).get("__file__") in map(str, self.imported):
+                if Path(getattr(old, "__dict__", {}).get("__file__") or "") in self.imported:
                     del sys.modules[name]
         try:
             module = (
