@@ -41,7 +41,7 @@ class CapClock:
         spent = spending(held_spans(runlog.read_events(config.run_dir), until=time.time()), None)
         self._deadline = time.monotonic() + seconds_left(config.train, spent)
         rows = runlog.read_tail(runlog.folder(config.run_dir) / runlog.METRICS, _STEPS_TIMED)
-        self.step_seconds = deque((row["seconds"] * row["workers"] / workers for row in rows), _STEPS_TIMED)
+        self.step_seconds = deque[float]((row["seconds"] * row["workers"] / workers for row in rows), _STEPS_TIMED)
 
     def steps_left(self, reserve_s: float) -> float:
         """Infinite without a cap, or until enough steps have been timed."""

@@ -133,7 +133,7 @@ class Saver:
             facts = {"checkpoint": checkpoint.name, "reason": reason, "bytes": checkpoint.size}
             times = {"seconds": self.seconds, "held_s": round(held_s, 5)}
             runlog.log_event(self._config.run_dir, "save", self._attempt, step=state.step, **facts, **times)
-            self._manager.prune(state.guard.last_safe_step(state.step), state.best and state.best.step)
+            self._manager.prune(state.guard.last_safe_step(state.step), state.best.step if state.best else None)
 
     def _write(self, checkpoint: Checkpoint, slices: list[TensorSlice]) -> dict[str, Any] | OSError:
         path = checkpoint.path / rank_file_name(self._group.rank)

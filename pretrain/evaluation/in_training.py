@@ -23,6 +23,7 @@ from .likelihood import Span, answer_bits, likeliest, spans_of
 from .tasks import Prompt, build_prompts, read_tasks, summarise
 
 _LEAST_SEQUENCES = 64  # with fewer, a rise in loss hides in the noise
+_HOPELESS = 1e9  # in place of a loss that is not finite, so that it compares
 
 
 class Scorer:
@@ -102,6 +103,7 @@ class Scorer:
         batch = self._shards.sources[source].held_out.batch(self._group.share(self._sample[source]))
         totals, tokens = self._engine.token_losses(batch).sum(axis=1), (batch.labels != IGNORED).sum(dim=1)
         self._rank.tick()
+        totals = np.nan_to_num(totals, nan=_HOPELESS, posinf=_HOPELESS)
         return self._group.join(list(zip(totals.round(4).tolist(), tokens.tolist(), strict=True)))
 
     def _read_quizzes(self) -> Iterator[tuple[str, list[Prompt], list[Span]]]:

@@ -17,6 +17,7 @@ from .release.runs import articles, new_run, write_rows
 from .tiny import CONTEXT, VOCABULARY, Run, documents
 
 OVERFIT = {"train__steps": 40, "train__workers": 1, "train__lr": 0.02, "train__heldout_every": 5}
+OVERFIT["train__weight_decay"] = 0.1
 
 
 @pytest.fixture(scope="module")
