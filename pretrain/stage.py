@@ -77,6 +77,7 @@ def run(
     origin: str | None = None,
     profile: tuple[int, int] | None = None,
 ) -> None:
+    """Refuses what the run's checkpoints rule out, and launches the training if any is left."""
     if (newest := _newest(config)) and (newest.step if rollback_to is None else rollback_to) > _steps(config, newest):
         saved = ", ".join(str(checkpoint.step) for checkpoint in list_checkpoints(config.run_dir))
         raise UserError(
@@ -97,8 +98,9 @@ def run(
 
 
 def launch(task: Task, rollback_to: int | None = None, origin: str | None = None) -> None:
+    """Starts the ranks and supervises them or, under torchrun or Slurm, is one of them."""
     if not is_a_rank():
-        launcher.launch(task, partial(_prepare, task.config, rollback_to, origin))
+        launcher.supervise(task, partial(_prepare, task.config, rollback_to, origin))
         return
     from .launch.external import train_as_rank
 

@@ -26,7 +26,7 @@ from mallam.files import read_json, write_json, write_text
 from mallam.retry import wait_until
 
 from ..checkpoints import find_checkpoint, rank_file
-from ..launch.launcher import launch
+from ..launch.launcher import supervise
 from ..launch.rank import NODE_PID, Job, RankState, Task
 from ..outcomes import Outcome
 from .cluster import LoopbackCluster
@@ -55,7 +55,7 @@ def marker(run_dir: Path, name: str) -> Path:
 
 def train_here(config: RunConfig, plan: Sequence[tuple[str, int]]) -> None:
     write_json(config.run_dir / PLAN, plan)
-    launch(Task(config, entry=_ENTRY), prepare=lambda lease: None)
+    supervise(Task(config, entry=_ENTRY), prepare=lambda lease: None)
 
 
 class FaultyRun:
@@ -210,7 +210,7 @@ def _main(config: RunConfig) -> None:
     _hang_in_upload(config)
     with backup.session(config):
         backup.data_is_ready(config)
-        launch(Task(config, entry=_ENTRY), prepare=lambda lease: None)
+        supervise(Task(config, entry=_ENTRY), prepare=lambda lease: None)
 
 
 if __name__ == "__main__":

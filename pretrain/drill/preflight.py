@@ -13,7 +13,7 @@ from mallam.console import human_bytes, human_seconds, say, table, warn
 from mallam.files import read_json, write_json
 from mallam.shards import run_shards
 
-from ..launch.launcher import launch
+from ..launch.launcher import supervise
 from ..launch.rank import Job, RankState, Task
 from ..outcomes import Outcome
 from . import faults
@@ -29,7 +29,7 @@ def run_preflight(config: RunConfig, keep: bool) -> None:
     with scratch_folder(config, keep) as folder:
         say(f"Preflight: {STEPS} steps, then an eviction on purpose, to time a save and a reload.")
         write_json(folder / faults.PLAN, [("notice", STEPS)])
-        launch(Task(_trial(config, folder), entry=f"{__name__}:run_rank"), prepare=lambda lease: None)
+        supervise(Task(_trial(config, folder), entry=f"{__name__}:run_rank"), prepare=lambda lease: None)
         logs = runlog.read_metrics(folder), runlog.read_ranks(folder, STEPS + 1), runlog.read_events(folder)
         link = read_json(folder / _LINK)
     say()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import yaml
 
 from mallam import pipeline
 from mallam.config import RunConfig, load_config
@@ -231,9 +232,17 @@ def _differing(variants: Sequence[Variant]) -> list[dict[str, Any] | None]:
     return [
         settings
         and {source: "used" if has(settings, source) else "left out" for source in partial}
-        | {key: settings.get(key) for key in keys}
+        | {key: _as_typed(settings.get(key)) for key in keys}
         for settings in (variant.settings for variant in variants)
     ]
+
+
+def _as_typed(value: Any) -> Any:
+    """A list, such as a mix, as one line of a run file."""
+    if not isinstance(value, list):
+        return value
+    items = [{k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else item for item in value]
+    return yaml.safe_dump(items, default_flow_style=True, sort_keys=False, allow_unicode=True, width=1 << 20).strip()
 
 
 def _verdicts(rows: Sequence[dict[str, Any]]) -> list[str]:

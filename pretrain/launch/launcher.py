@@ -20,7 +20,7 @@ _HEARTBEAT_DELAY_S = 2.0
 _WAIT_LOG_S = 30.0  # each wait event is a notification, and a shared cluster's room changes often
 
 
-def launch(task: Task, prepare: Callable[[Lease], None]) -> None:
+def supervise(task: Task, prepare: Callable[[Lease], None]) -> None:
     """Trains until the last step is saved. Any other end is an exception. `prepare` runs once, under the lease."""
     with monitoring(task.config) as monitor, contextlib.ExitStack() as stack:
         prepare(monitor.lease)

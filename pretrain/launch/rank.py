@@ -16,6 +16,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
+from typing import cast
 
 from mallam import runlog
 from mallam.config import RunConfig
@@ -49,7 +50,9 @@ class Job:
         """Trains in this process, as the rank that the environment names."""
         from ..loop import run_rank
 
-        return (pkgutil.resolve_name(self.task.entry) if self.task.entry else run_rank)(self, state)
+        if self.task.entry:
+            return cast(Outcome, pkgutil.resolve_name(self.task.entry)(self, state))
+        return run_rank(self, state)
 
 
 class RankState:

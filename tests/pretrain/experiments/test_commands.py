@@ -10,6 +10,7 @@ from mallam import pipeline, runlog
 from mallam.config.train import Workers
 from mallam.lease import seems_held
 from mallam.pretrain.checkpoints import find_checkpoint
+from mallam.pretrain.experiments.compare import Variant, _differing
 from mallam.pretrain.experiments.trials import divide, find_slots, spent_together
 from mallam.pretrain.plan.cost import Attempt
 from tests.conftest import MALLAM, wait_until
@@ -119,6 +120,12 @@ def test_a_killed_sweep_over_tokenizers_goes_on(run, cli):
     assert "tokenizer.vocab_size" in told and "== clean" not in told
     starts = [[e["step"] for e in runlog.read_events(trial) if e["event"] == "start"] for trial in trials(run)]
     assert len(starts) == 2 and max(steps[-1] for steps in starts) >= 5
+
+
+def test_a_mix_is_shown_as_it_is_typed():
+    mixes = [[], [{"from_step": 1, "weights": {"news": 3.0}, "epochs": None}]]
+    shown = _differing([Variant("", {"train.mix": mix}, []) for mix in mixes])
+    assert shown == [{"train.mix": "[]"}, {"train.mix": "[{from_step: 1, weights: {news: 3.0}}]"}]
 
 
 def test_the_workers_are_divided_among_the_trials(run, monkeypatch):
