@@ -62,7 +62,7 @@ def demo(
     if not is_ours and (taken := [each for each in (path, other, folder / "text") if each.exists()]):
         raise UserError(f"{taken[0]} is not the demo's. Choose another folder for the demo.")
     port = urlsplit(yaml_files.read(path)["sources"]["site"]["url"]).port if is_ours else 0
-    with _served(port or 0) as address, pipeline.folder("pretrain.launch.fork_server").shared_fork_server():
+    with _served(port or 0) as address, pipeline.load("pretrain.launch.fork_server").shared_fork_server():
         if not is_ours:
             write_text(path, _HEADING + _RUN.replace("ADDRESS", address))
         if not other.exists():
@@ -74,9 +74,7 @@ def demo(
         if pipeline.stage("export").why_outdated(config) is None:
             say("A second run takes as many steps on the site alone, to show what more text is worth.")
             pipeline.run_stage("train", load_config(other, set_ or ()))
-            pipeline.folder("pretrain.experiments.compare").compare(
-                [str(path), str(other)], out=folder / "compare.html"
-            )
+            pipeline.load("pretrain.experiments.compare").compare([str(path), str(other)], out=folder / "compare.html")
             _show_model(config)
     say(f"Report  {pipeline.write_report(config)}\nNext    mallam status -c {shlex.quote(str(path))}")
 
@@ -130,7 +128,7 @@ def _show_model(config: "RunConfig") -> None:
     from . import pipeline
 
     losses = [row["loss"] for row in runlog.standing(runlog.read_metrics(config.run_dir)) if row["loss"] is not None]
-    sample = pipeline.folder("pretrain").generate(config.run_dir / "model", _PROMPT, max_tokens=40)
+    sample = pipeline.load("pretrain").generate(config.run_dir / "model", _PROMPT, max_tokens=40)
     say(f"\nThe loss fell from {losses[0]:.2f} to {fmean(losses[-10:]):.2f} in {len(losses)} steps.")
     say(f"A sample, from a model far too small to make sense:\n\n{_PROMPT}{sample}\n")
     say(f"Model   {config.run_dir / 'model'}")

@@ -104,7 +104,7 @@ def _parameters(folder: Path, sections: dict[str, Any]) -> int:
     from .config import RunConfig
     from .config.load import validated
 
-    architecture = pipeline.folder("pretrain.engine.architecture")
+    architecture = pipeline.load("pretrain.engine.architecture")
     config = validated(RunConfig, {"run_dir": folder} | sections)
     return int(architecture.Shape.of(architecture.model_config(config.model, 0, 0)).parameters)
 

@@ -34,7 +34,7 @@ class Stage(Protocol):
 
     def why_outdated(self, config: RunConfig) -> str | None: ...
 
-    def run(self, config: RunConfig) -> None: ...
+    def run(self, config: RunConfig, **options: Any) -> None: ...
 
 
 # Stage -> its module, and the stages whose files it reads.
@@ -52,13 +52,13 @@ STAGES = {
 DATA_STAGES = tuple(DATA_FOLDERS)
 
 
-def folder(name: str) -> ModuleType:
+def load(name: str) -> ModuleType:
     """Imports a module outside the core, which is only ever loaded by name."""
     return importlib.import_module(f"mallam.{name}")
 
 
 def stage(name: str) -> Stage:
-    return cast(Stage, folder(STAGES[name][0]))
+    return cast(Stage, load(STAGES[name][0]))
 
 
 def stages_of(config: RunConfig, until: str | None = None) -> list[str]:
@@ -92,7 +92,7 @@ def _refuse_conflicts(config: RunConfig, names: Sequence[str]) -> None:
         own = claim.run_dir == config.run_dir
         checked = [name for name in stages if not own or (name != "scrape" and "pack" in names)]
         for name, source in itertools.product(checked, [each for each in config.sources if each in claim.sources]):
-            changes = folder(STAGES[name][0]).changed_settings(config, source)
+            changes = load(STAGES[name][0]).changed_settings(config, source)
             if changes or (name == "scrape" and (changes := _other_files(config, claim.run_dir, source))):
                 raise UserError(
                     f"The documents of '{source}' would be overwritten ({'; '.join(changes)}), but the run in "
@@ -227,8 +227,8 @@ def _run_outdated(names: Iterable[str], config: RunConfig) -> list[str]:
 
 
 def write_report(config: RunConfig) -> Path:
-    return cast(Path, folder("report").write_report(config))
+    return cast(Path, load("report").write_report(config))
 
 
 def comparison_page() -> ModuleType:
-    return folder("report.comparison")
+    return load("report.comparison")

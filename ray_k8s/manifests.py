@@ -78,7 +78,7 @@ def _check_volume_size(configs: Sequence[RunConfig]) -> None:
     folders: dict[Path, int] = {}
     for config in configs:
         with contextlib.suppress(UserError):  # what the plan needs may be on the volume only
-            folders |= pipeline.folder("pretrain").disk_needed(config)
+            folders |= pipeline.load("pretrain").disk_needed(config)
     if (needed := sum(folders.values())) > storage.size:
         raise UserError(
             f"`mallam plan` counts {human_bytes(needed)} of disk, and k8s.storage.size is {human_bytes(storage.size)}. "
