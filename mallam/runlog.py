@@ -2,7 +2,7 @@
 
 metrics.jsonl, a row a step. The last row for a step wins (`standing`).
     attempt, step (from 1), time (Unix, at its end), seconds, workers
-    loss, grad_norm (null when not finite), lr, skipped (only when the update was not applied)
+    loss, grad_norm (null when not finite), lr, weight_decay, skipped (only when the update was not applied)
     tokens (this step's labelled tokens), total_tokens, tokens_per_s, mfu (or null), peak_memory_bytes
     save_s: the part of `seconds` for which saving held training
     samples: [[start, stop], ...], the sample numbers trained. The `order` of the attempt's `start` event

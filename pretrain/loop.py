@@ -12,6 +12,7 @@ import torch
 
 from mallam.config import RunConfig
 from mallam.shards import Batch, DataOrder, Loader, Shards, data_order, run_shards
+from mallam.shards.mixing import text_read
 from mallam.shards.order import Phase
 
 from .cap import CapClock, choose_last_step, ending_at
@@ -52,14 +53,14 @@ def train(run: "Trainer") -> Outcome:
         step = state.step + 1
         with run.profiler.step(step):
             gradients = engine.gradients(run.next_batch(step))
-            lr = run.learning_rate(state, step)
+            lr, weight_decay = run.learning_rate(state, step), run.weight_decay(state)
             finite = math.isfinite(gradients.loss) and math.isfinite(gradients.grad_norm)
             if finite:
-                engine.apply(lr)
+                engine.apply(lr, weight_decay)
             else:
                 engine.discard()
             state = state.after(gradients.loss, gradients.grad_norm, gradients.tokens, settings)
-            requests = run.log_step(state, gradients, lr, skipped=not finite)
+            requests = run.log_step(state, gradients, lr, weight_decay, skipped=not finite)
 
             if state.guard.is_spiking(settings.spikes):
                 saver.wait()
@@ -133,6 +134,11 @@ class Trainer:
             * state.ramp.factor_at(step)
         )
 
+    def weight_decay(self, state: State) -> float:
+        batch, parameters = self.config.train.global_batch, Shape.of(self.engine.model_config).parameters
+        epochs, unique_tokens = text_read(self._shards, self._order, state.position + batch)
+        return self._full_schedule.weight_decay_at(epochs, unique_tokens, batch * self._shards.context, parameters)
+
     def next_batch(self, step: int) -> Batch:
         """Also sets the random state, which is a function of the step and so needs no saving."""
         seed = hash((self.config.seed, step, self.group.rank)) % 2**63
@@ -142,10 +148,10 @@ class Trainer:
         with torch.profiler.record_function("data"):
             return next(self._loader)
 
-    def log_step(self, state: State, gradients: Gradients, lr: float, skipped: bool) -> Requests:
+    def log_step(self, state: State, gradients: Gradients, lr: float, weight_decay: float, skipped: bool) -> Requests:
         batch = self.config.train.global_batch
         row: dict[str, Any] = {"step": state.step, "loss": gradients.loss, "lr": lr, "grad_norm": gradients.grad_norm}
-        row |= {"tokens": gradients.tokens, "total_tokens": state.total_tokens}
+        row |= {"tokens": gradients.tokens, "total_tokens": state.total_tokens, "weight_decay": weight_decay}
         row["samples"] = as_ranges(sample_numbers(self.lineage.rollbacks, state.position - batch, batch))
         if skipped:
             row["skipped"] = True

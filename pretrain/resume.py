@@ -28,6 +28,7 @@ RECIPE: dict[str, Any] = {
     "global_batch": 32,
     "final_lr_ratio": 0.0,
     "embedding_warmup_steps": 0,
+    "embedding_lr_ratio": 1.0,
     "weight_decay": 0.1,
     "betas": [0.9, 0.95],
     "eps": 1e-8,
@@ -102,8 +103,11 @@ class Resume:
         unstated = {key for key, default in first_defaults.items() if saved[key] == default}
         self._stated = {*self._manifest.get("stated", saved.keys() - unstated), *(stated := _stated(config))}
         self._recipe = RECIPE | (self._manifest.get("recipe") or _logged_recipe(config, checkpoint))
-        # A value that the user states is compared with what the run has used.
-        saved = saved | {f"train.{k}": v for k, v in self._recipe.items() if stated.get(f"train.{k}", "auto") != "auto"}
+        # A value that the user states is compared with what the run has used. A new model's weight decay can be auto
+        # throughout, so there auto is a value too.
+        values = {key for key, value in stated.items() if value != "auto"}
+        values |= set() if config.model.init_from else stated.keys() & {"train.weight_decay"}
+        saved = saved | {f"train.{key}": value for key, value in self._recipe.items() if f"train.{key}" in values}
         self.changes = {k: [saved[k], now[k]] for k in now if k in saved and k in self._stated and saved[k] != now[k]}
         """The user's own changes, by dotted key: [old, new]."""
 

@@ -28,6 +28,7 @@ _MIRRORED = (
     "attempt",
     "loss",
     "lr",
+    "weight_decay",
     "grad_norm",
     "total_tokens",
     "tokens_per_s",

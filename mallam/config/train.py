@@ -175,6 +175,8 @@ class RecipeConfig(Section):
     """The optimizer; auto is Muon for a new model under a billion parameters and AdamW otherwise."""
     lr: PositiveFloat | Auto = "auto"
     """The peak learning rate; auto follows the model's width and the optimizer."""
+    embedding_lr_ratio: PositiveFloat | Auto = "auto"
+    """The input embedding's rate over `lr`; auto is 4 for a new, untied model under Muon, and otherwise 1."""
     schedule: Literal["auto", "wsd", "cosine", "warmup_decay"] = "auto"
     """The rate over time: warm-up, stable, decay (which auto picks), cosine, or DeepSpeed's WarmupDecayLR."""
     warmup_steps: NonNegativeInt | Auto = "auto"
@@ -185,8 +187,8 @@ class RecipeConfig(Section):
     """For wsd, the last steps, over which the rate falls in a line; auto is 40% of the run."""
     final_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     """For wsd and cosine, the share of the peak rate at which the decay ends."""
-    weight_decay: NonNegativeFloat = 0.1
-    """Decoupled weight decay, applied to all weights but the norms."""
+    weight_decay: NonNegativeFloat | Auto = "auto"
+    """Decoupled weight decay, on all weights but the norms; auto is 0.1, and for a new model rises as text repeats."""
     betas: tuple[Decay, Decay] = (0.9, 0.95)
     """AdamW's two decay rates."""
     eps: PositiveFloat = 1e-8

@@ -41,6 +41,19 @@ def data_order(
     return DataOrder(shard_sizes, phases, seed, settings.shuffle_window, digests)
 
 
+def text_read(shards: "Shards", order: "DataOrder", samples: int) -> tuple[float, float]:
+    """Returns the mean epochs of the text in the first `samples` samples, and its unique tokens, with padding.
+
+    The copies that `pack.repeat_quality` wrote are repeats. A source that has since been removed counts as read once.
+    """
+    unique = 0.0
+    for name, drawn in order.drawn(samples).items():
+        source = shards.sources.get(name)
+        copies = source.summary.repeated_tokens / max(1, source.summary.train.tokens) if source else 0
+        unique += min(drawn, len(source.train) * (1 - copies)) if source else drawn
+    return samples / unique, unique * shards.context
+
+
 def check_mix(mixes: Sequence[MixPhase], sources: Collection[str]) -> None:
     for mix in mixes:
         for name in mix.weights or mix.epochs or ():

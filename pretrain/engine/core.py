@@ -26,7 +26,7 @@ from .model import build_network, forget_compiled_graphs, random_weights
 from .optimizer import ShardedOptimizer, Update
 from .passes import Batch, RankRows
 from .pretrained import EmbeddingWarmup, PretrainedWeights, pieces_of_added_tokens
-from .recipe import choose_recipe
+from .recipe import USUAL_WEIGHT_DECAY, choose_recipe
 from .timing import StepTimer
 from .tuning import FitRecord, choose_tuning, communication_advice, headroom, memory_advice, refit, refuse_hopeless
 from .zero import Slice, Zero, deepspeed_config, partitioned_init
@@ -101,16 +101,21 @@ class Engine:
         self._pending_norm = math.sqrt(squared_norm)
         return Gradients(loss / max(1, tokens), self._pending_norm, tokens, all_rows * self._job.context)
 
-    def apply(self, lr: float) -> None:
-        """Clips the gradients and updates the weights. Gradients that are not finite are discarded."""
+    def apply(self, lr: float, weight_decay: float | None = None) -> None:
+        """Clips the gradients and updates the weights. Gradients that are not finite are discarded.
+
+        The decay is by default the recipe's for text that is read for the first time.
+        """
         norm, clip = self._pending_norm, self._train.clip
         if norm is None:
             raise RuntimeError("there are no gradients to apply")
         if not math.isfinite(norm):
             self.discard()
             return
+        if weight_decay is None:
+            weight_decay = USUAL_WEIGHT_DECAY if self._recipe.weight_decay == "auto" else self._recipe.weight_decay
         number, scale = self._updates + 1, min(1.0, clip / (norm + 1e-6)) if clip else 1.0
-        self._finish_step(Update(lr * self._warmup.rate_factor(number), scale, number))
+        self._finish_step(Update(lr * self._warmup.rate_factor(number), weight_decay, scale, number))
         if number <= self._warmup.steps:
             self._warmup.move_rows(self.state(), lr, number)
             self._zero.publish_weights()
@@ -192,7 +197,7 @@ class Engine:
         settings = deepspeed_config(self._job, self._tuning, self._train.deepspeed)
         partitioning = partitioned_init(settings)
         network = build_network(self.model_config, self._tuning, self._train.z_loss, self.device, partitioning)
-        self._optimizer = ShardedOptimizer(network, self._recipe.optimizer, self._train)
+        self._optimizer = ShardedOptimizer(network, self._recipe, self._train)
         self._zero = Zero(network, self._optimizer, settings, self._timer)
         self._optimizer.attach(self._zero.partitions, self.device, network.lm_head.weight.dtype, self._timer)
         first_weights: Callable[[Slice], Tensor]

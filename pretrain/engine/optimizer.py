@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 from mallam.config.train import RecipeConfig
 
 from .device import from_all_ranks
+from .recipe import Recipe
 from .timing import StepTimer
 from .zero import Fragment, Partition, Slice
 
@@ -27,6 +28,7 @@ _UPDATE_RMS = 0.2
 @dataclass(frozen=True)
 class Update:
     lr: float
+    weight_decay: float
     gradient_scale: float
     number: int
     """From 1; AdamW's bias correction needs it."""
@@ -35,8 +37,8 @@ class Update:
 class ShardedOptimizer(torch.optim.Optimizer):
     """Applies the `pending` update, if any. DeepSpeed calls `step` once for each partition."""
 
-    def __init__(self, network: nn.Module, kind: str, train: RecipeConfig) -> None:
-        super().__init__(_groups(network, kind, train.weight_decay), {"lr": 0.0})
+    def __init__(self, network: nn.Module, recipe: Recipe, train: RecipeConfig) -> None:
+        super().__init__(_groups(network, recipe), {"lr": 0.0})
         self._train = train
         self._partitions: dict[Tensor, Partition] = {}
         self._orthogonalisers: dict[Tensor, Orthogonaliser] = {}
@@ -66,42 +68,41 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if (update := self.pending) is None:
             return
         for group in self.param_groups:
+            # A higher rate does not shrink its weights any faster.
+            decay = update.weight_decay / group["lr_ratio"] if group["decays"] else 0.0
+            own = replace(update, lr=update.lr * group["lr_ratio"], weight_decay=decay)
             for weights in group["params"]:
                 if update.gradient_scale != 1.0:
                     weights.grad.mul_(update.gradient_scale)
                 rule = self._muon if group["rule"] == "muon" else self._adamw
-                rule(self._partitions[weights], weights.grad, update, group["weight_decay"])
+                rule(self._partitions[weights], weights.grad, own)
 
-    def _adamw(self, partition: Partition, gradient: Tensor, update: Update, weight_decay: float) -> None:
+    def _adamw(self, partition: Partition, gradient: Tensor, update: Update) -> None:
         fused, (beta1, beta2) = self._train.fused_optimizer, self._train.betas
         steps_before = torch.full((), update.number - 1.0, device=gradient.device if fused else "cpu")
         adamw(
             [partition.weights], [gradient], [partition.moments["exp_avg"]], [partition.moments["exp_avg_sq"]], [],
             [steps_before], fused=fused, foreach=False, amsgrad=False, maximize=False,
-            beta1=beta1, beta2=beta2, lr=update.lr, weight_decay=weight_decay, eps=self._train.eps,
+            beta1=beta1, beta2=beta2, lr=update.lr, weight_decay=update.weight_decay, eps=self._train.eps,
         )  # fmt: skip
 
-    def _muon(self, partition: Partition, gradient: Tensor, update: Update, weight_decay: float) -> None:
+    def _muon(self, partition: Partition, gradient: Tensor, update: Update) -> None:
         momentum, beta = partition.moments["momentum"], self._train.muon_momentum
         momentum.lerp_(gradient, 1 - beta)
         direction = gradient.lerp_(momentum, beta)  # Nesterov
         self._orthogonalisers[partition.weights](direction)
-        partition.weights.mul_(1 - update.lr * weight_decay).add_(direction, alpha=-update.lr)
+        partition.weights.mul_(1 - update.lr * update.weight_decay).add_(direction, alpha=-update.lr)
 
 
-def _groups(network: nn.Module, kind: str, weight_decay: float) -> list[dict[str, Any]]:
-    blocks, embeddings, norms = [], [], []
+def _groups(network: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
     for name, parameter in network.named_parameters():
-        if name.endswith(("norm.weight", ".bias")):
-            norms.append(parameter)
-        elif ".layers." in name:
-            blocks.append(parameter)
-        else:
-            embeddings.append(parameter)
+        is_matrix = not name.endswith(("norm.weight", ".bias"))
+        rule = recipe.optimizer if is_matrix and ".layers." in name else "adamw"
+        groups[rule, recipe.embedding_lr_ratio if "embed_tokens" in name else 1.0, is_matrix].append(parameter)
     return [
-        {"params": blocks, "rule": kind, "weight_decay": weight_decay},
-        {"params": embeddings, "rule": "adamw", "weight_decay": weight_decay},
-        {"params": norms, "rule": "adamw", "weight_decay": 0.0},
+        {"params": parameters, "rule": rule, "lr_ratio": lr_ratio, "decays": decays}
+        for (rule, lr_ratio, decays), parameters in groups.items()
     ]
 
 

@@ -149,7 +149,7 @@ def wild_update_at(job, step, rate, always=False):
     def act(trainer, now):
         if now == step and (always or _once(job, "wild")):
             engine = trainer.engine
-            engine.apply = lambda _: (Engine.apply(engine, rate), vars(engine).pop("apply"))
+            engine.apply = lambda _, decay: (Engine.apply(engine, rate, decay), vars(engine).pop("apply"))
 
     _before_each_step(act)
 
@@ -157,11 +157,11 @@ def wild_update_at(job, step, rate, always=False):
 def note_rates(job):
     apply = Engine.apply
 
-    def noting(engine, lr):
+    def noting(engine, lr, weight_decay):
         if engine.rank == 0:
             with (job.task.config.run_dir / "rates").open("a") as file:
                 print(lr, file=file)
-        apply(engine, lr)
+        apply(engine, lr, weight_decay)
 
     Engine.apply = noting
 

@@ -6,11 +6,13 @@ from itertools import pairwise
 
 import pytest
 
+from mallam.config import load_config
 from mallam.config.train import ModelConfig, TrainConfig
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.resume import Resume
+from mallam.shards import write_shards
 
-from .tiny import ROOT, Run
+from .tiny import CONTEXT, ROOT, VOCABULARY, Run, documents
 
 
 @pytest.fixture
@@ -31,8 +33,23 @@ def test_a_run_of_the_first_release_goes_on_with_its_losses_whatever_a_later_one
     assert run.losses == pytest.approx(expected["losses"], abs=1e-5)
     (note,) = run.events("note")
     assert "train.lr 0.0094 (not 0.05)" in note["message"]
+    assert "train.weight_decay 0.1 (not auto)" in note["message"]
     assert not run.events("change")
     assert find_checkpoint(run.dir).manifest["recipe"]["lr"] == 0.0094
+    asking = load_config(run.file, ["train.weight_decay=auto"])
+    assert Resume(asking, find_checkpoint(run.dir)).changes == {"train.weight_decay": [0.1, "auto"]}
+
+
+def test_weight_decay_rises_with_repeats_and_resumes_exactly(tmp_path, fork_server):
+    data = tmp_path / "data"
+    write_shards(data / "shards", {"a": documents(0, 10)}, vocabulary=VOCABULARY, context=CONTEXT)
+    settings = {"train__optimizer": "muon", "train__workers": 1}
+    whole = Run(tmp_path / "whole", data, **settings).train()
+    Run(tmp_path / "killed", data, **settings).train(("killed_once_at", 10, 0)).assert_same_as(whole)
+    fixed = Run(tmp_path / "fixed", data, **settings, train__weight_decay=0.1).train()
+    decays = [row["weight_decay"] for row in whole.rows]
+    assert decays == sorted(decays) and decays[0] == 0.1 and decays[-1] > 1
+    assert whole.losses[:2] == fixed.losses[:2] and whole.losses[-1] != fixed.losses[-1]
 
 
 def test_a_default_is_kept_until_the_user_states_or_removes_a_value(tmp_path, unbroken, monkeypatch):

@@ -56,6 +56,33 @@ def test_muon_is_the_default_only_for_new_models_under_a_billion_parameters():
     assert recipe(continued=True).lr < recipe(optimizer="adamw").lr / 5
 
 
+def test_only_a_new_model_under_muon_has_a_higher_rate_for_its_embedding():
+    tied = Shape.of(model_config(ModelConfig(tie_embeddings=True), 32_000, 4096))
+    others = (recipe(optimizer="adamw"), recipe(continued=True, optimizer="muon"))
+    assert recipe().embedding_lr_ratio == 4
+    assert {each.embedding_lr_ratio for each in (*others, choose_recipe(RecipeConfig(), 9, tied, continued=False))} == {1}
+
+
+def decay(epochs, unique_tokens=1e9, step_tokens=2**19, **settings):
+    return recipe(preset="mallam-1.1b", **settings).weight_decay_at(epochs, unique_tokens, step_tokens, 1_100_000_000)
+
+
+def test_weight_decay_is_the_usual_one_in_a_first_pass_and_rises_with_repeats():
+    """Runs record the rule by its name, so these values must never change."""
+    assert decay(1) == decay(1, unique_tokens=1e5) == decay(1, lr=1.0) == 0.1
+    assert [decay(4), decay(16), decay(100)] == pytest.approx([0.478, 1.988, 1.988], abs=1e-3)
+    assert decay(4, unique_tokens=1e8) == pytest.approx(1.294, abs=1e-3)
+
+
+def test_weight_decay_leaves_the_weights_a_quarter_of_an_epoch_and_30_steps_of_memory():
+    assert 1 / (0.003 * decay(16, step_tokens=250_000, lr=0.003)) == pytest.approx(4000 / 4)
+    assert 1 / (0.003 * decay(16, unique_tokens=1e6, lr=0.003)) == pytest.approx(30)
+
+
+def test_a_stated_weight_decay_and_a_continued_models_do_not_rise():
+    assert (decay(12, weight_decay=0.0), decay(12, weight_decay=0.3), decay(12, continued=True)) == (0, 0.3, 0.1)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

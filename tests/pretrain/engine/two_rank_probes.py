@@ -72,8 +72,9 @@ def _against_torch(optimizer, **train):
     stock = helpers.stock_model(engine.model_config, first)
     named = dict(stock.named_parameters())
     by_muon = [name for name in named if "_proj" in name and optimizer == "muon"]
+    embedding = {"lr": 0.04, "weight_decay": 0.3 / 4} if by_muon else {}
     groups = [
-        {"params": [parameter], "weight_decay": 0.0 if "norm" in name else 0.3}
+        {"params": [parameter], "weight_decay": 0.0 if "norm" in name else 0.3} | (embedding if "embed" in name else {})
         for name, parameter in named.items()
         if name not in by_muon
     ]
