@@ -20,7 +20,7 @@ from .hub_names import HUB_PREFIX, existing_folder_or_hub_name
 from .inputs import is_address, name_sources, unused_name
 from .readers import BadRow, InputFile, ReadOptions, find_files, mostly_code, source_name
 from .readers.files import PAGE_SUFFIXES, ROW_FORMATS, NotArticle, format_of, open_text
-from .sizing import continued_run, first_run, this_machine
+from .sizing import EVIDENCE, continued_run, epochs_of, first_run, this_machine
 from .url_keys import UrlKeys
 
 _COMPRESSION_RATIO = 3
@@ -86,6 +86,8 @@ def init(
     if len(problems) > _PROBLEMS_SHOWN:
         warn(f"At least {len(problems) - _PROBLEMS_SHOWN} more files cannot be read.")
     say(f"Wrote {path}: {len(sources)} source{'s' * (len(sources) > 1)}, {summary}.")
+    if not base and (epochs := epochs_of(sized, size)) >= 2:
+        say(f"It reads the text about {epochs:,.0f} times. {EVIDENCE}")
     say(f"Next: {'see to the warnings above, then ' * bool(problems)}mallam run -c {shlex.quote(str(path))}")
 
 

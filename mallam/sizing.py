@@ -8,8 +8,13 @@ from typing import Any
 
 from .cuda import count_gpus
 
+MOST_EPOCHS = 12
+"""Of a new model under `weight_decay: auto`: as far as benchmarks/repeats.py measures."""
+EVIDENCE = (
+    f"With train.weight_decay: auto, repeats paid up to {MOST_EPOCHS} epochs on models under 1M parameters. Larger "
+    "ones have not been measured: `mallam sweep --vary train.steps=A,B` checks yours."
+)
 _BYTES_A_TOKEN = 4
-_MOST_EPOCHS = 4
 # What a core trains of the CPU model in about six minutes.
 _TOKENS_A_CORE = {"bf16": 800_000, "fp32": 400_000}
 # Preset, parameters, and the bytes of GPU memory that training it needs in all.
@@ -48,7 +53,7 @@ def cpu_has_bf16() -> bool:
 
 def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
     """Returns the tokenizer, pack, model, train and checkpoint sections."""
-    available = _MOST_EPOCHS * text_bytes // _BYTES_A_TOKEN
+    available = MOST_EPOCHS * text_bytes // _BYTES_A_TOKEN
     if machine.gpu_memory:
         fitting = (
             (preset, int(size * _TOKENS_A_PARAMETER))
@@ -72,6 +77,12 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         "train": train,
         "checkpoint": {"every_steps": min(max(steps // 10, 10), 500)},
     }
+
+
+def epochs_of(sections: dict[str, Any], text_bytes: int) -> float:
+    """Estimates how often a run with these sections reads its text."""
+    tokens: int = sections["train"]["steps"] * sections["train"]["global_batch"] * sections["pack"]["context"]
+    return tokens * _BYTES_A_TOKEN / max(1, text_bytes)
 
 
 def continued_run(text_bytes: int, machine: Machine, parameters: int) -> dict[str, Any]:

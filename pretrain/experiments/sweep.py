@@ -21,7 +21,7 @@ from mallam.config import RunConfig
 from mallam.config.load import with_overrides
 from mallam.console import say
 from mallam.errors import RunError, UserError
-from mallam.files import digest_of
+from mallam.files import digest_of, write_text
 from mallam.lease import Lease
 from mallam.options import ConfigOption, SetOption, run_config
 
@@ -100,6 +100,7 @@ def _finished(trials: Sequence[Trial]) -> list[Trial]:
 def _conclude(trials: Sequence[Trial], base: RunConfig, files: Sequence[str], page: Path) -> None:
     result = compare_variants(_variants(trials), base.eval, files)
     pipeline.comparison_page().write(result, page)
+    write_text(page.with_suffix(".json"), json.dumps(result, indent=1))
     print_comparison(result)
     best = next(trial for trial in trials if trial.label == result["variants"][0]["name"])
     _print_advice(best, result["variants"][1:])

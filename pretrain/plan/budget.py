@@ -9,14 +9,12 @@ from mallam.config.data import TokenizerConfig
 from mallam.config.train import PRESETS, SIZE_KEYS, ModelConfig
 from mallam.errors import UserError
 
-from .estimate import MOST_USEFUL_EPOCHS, Corpus, make_plan
+from .estimate import MOST_FIXED_DECAY_EPOCHS, Corpus, make_plan, most_epochs
 
 # The fit of Muennighoff et al., "Scaling Data-Constrained Language Models" (2023).
 _FLOOR, _PARAMETER_TERM, _TOKEN_TERM, _EXPONENT = 1.869, 520.8, 1487.7, 0.3527
 _WORTH_OF_REPEATS, _WORTH_OF_EXCESS_PARAMETERS = 15.39, 5.31
 _PARAMETERS_A_TOKEN = (_PARAMETER_TERM / _TOKEN_TERM) ** (1 / _EXPONENT)
-# That law never predicts overfitting, so it is not trusted with more repeats than this.
-MOST_EPOCHS = 16
 _NEGLIGIBLE_LOSS = 0.005
 _USUAL_BASES = ("mallam-350m", "mallam-1.1b", "mallam-3b")
 _MOST_BASE_TOKENS = 10**13
@@ -64,9 +62,10 @@ def compare_options(config: RunConfig, corpus: Corpus, budget: float) -> Compari
         new["this run's"] = config.model
     unique = sum(new_corpus.unique_tokens.values())
 
-    sizes = [_buy(name, config, model, new_corpus, budget, MOST_EPOCHS) for name, model in new.items()]
+    epochs = most_epochs(config.train.weight_decay)  # the law never predicts overfitting
+    sizes = [_buy(name, config, model, new_corpus, budget, epochs) for name, model in new.items()]
     sizes = sorted((_scored(each, unique, 0) for each in sizes), key=lambda each: each.parameters)
-    bought = [_buy(name, config, model, corpus, budget, MOST_USEFUL_EPOCHS) for name, model in bases.items()]
+    bought = [_buy(name, config, model, corpus, budget, MOST_FIXED_DECAY_EPOCHS) for name, model in bases.items()]
 
     def continued(base_tokens: int) -> list[Option]:
         return [_scored(each, unique, base_tokens) for each in bought]
@@ -83,12 +82,12 @@ def _with_own_tokenizer(config: RunConfig, corpus: Corpus) -> Corpus:
     return replace(corpus, vocab_size=TokenizerConfig().vocab_size, unique_tokens=unique)
 
 
-def _buy(name: str, config: RunConfig, model: ModelConfig, corpus: Corpus, budget: float, most_epochs: int) -> Option:
+def _buy(name: str, config: RunConfig, model: ModelConfig, corpus: Corpus, budget: float, epochs: int) -> Option:
     plan = make_plan(config.model_copy(update={"model": model}), corpus)
     step_cost, step_tokens = (plan.cost or 0) / plan.steps, plan.tokens // plan.steps
     unique, steps = sum(corpus.unique_tokens.values()), int(budget / step_cost)
     if unique:
-        steps = min(steps, math.ceil(most_epochs * unique / step_tokens))
+        steps = min(steps, math.ceil(epochs * unique / step_tokens))
     return Option(
         model=name,
         parameters=plan.parameters,

@@ -10,11 +10,12 @@ from mallam.config import RunConfig
 from mallam.config.train import PlanConfig
 from mallam.console import human_bytes, human_seconds, say, table, warn
 from mallam.options import ConfigOption, SetOption, run_config
+from mallam.sizing import EVIDENCE
 
 from ..engine.estimates import GIB, GPUS
-from .budget import MOST_EPOCHS, Comparison, Option, compare_options
+from .budget import Comparison, Option, compare_options
 from .cost import HOUR
-from .estimate import MOST_USEFUL_EPOCHS, Plan, find_corpus, make_plan
+from .estimate import MOST_FIXED_DECAY_EPOCHS, Plan, find_corpus, make_plan, most_epochs
 
 
 def plan(
@@ -68,9 +69,10 @@ def _print_options(options: Comparison, config: RunConfig) -> None:
         return (*(value for key, value in asdict(each).items() if key != "fits"), verdict)
 
     columns = ["parameters", "steps", "tokens", "epochs", "hours", "cost", "predicted loss", ""]
-    table([f"from scratch, to {MOST_EPOCHS} epochs", *columns], list(map(row, options.sizes)))
+    epochs = most_epochs(config.train.weight_decay)
+    table([f"from scratch, to {epochs} epochs", *columns], list(map(row, options.sizes)))
     say()
-    table([f"continued, to {MOST_USEFUL_EPOCHS} epochs", *columns], list(map(row, options.continued)))
+    table([f"continued, to {MOST_FIXED_DECAY_EPOCHS} epochs", *columns], list(map(row, options.continued)))
     say("\nThe loss comes from a scaling law fitted on other text. Use it to rank the models, not as a promise.")
     assumed = config.plan
     say(f"It assumes that what a base knows is worth {assumed.base_tokens:,} tokens of your text (plan.base_tokens),")
@@ -80,6 +82,7 @@ def _print_options(options: Comparison, config: RunConfig) -> None:
         say("and that an open model has a preset's shape and splits your text as well as your own tokenizer.")
     if options.break_even_tokens:
         say(f"Continuing wins if the base is worth at least {options.break_even_tokens:,} tokens.")
+    say(EVIDENCE)
 
 
 def _print_memory(plan: Plan) -> None:

@@ -10,6 +10,7 @@ from mallam.config.train import MixPhase
 from mallam.errors import UserError, nearest_hint
 from mallam.shards.catalog import read_catalog, source_of
 from mallam.shards.mixing import check_mix, whole_weights
+from mallam.sizing import MOST_EPOCHS
 
 from ..engine.architecture import Shape, model_config
 from ..engine.estimates import GPUS, Device, Job, Memory, Tuning, estimate_memory, network_bytes, optimizer_elements
@@ -17,7 +18,7 @@ from ..engine.recipe import Recipe, choose_recipe
 from ..engine.tuning import choose_tuning, fits, memory_advice, network_options
 from .cost import HOUR
 
-MOST_USEFUL_EPOCHS = 4
+MOST_FIXED_DECAY_EPOCHS = 4
 _DAY = 24 * HOUR
 _PARQUET_SHARE = 1 / 3  # of the text's size, under zstd
 _COPY_TO_HOST = 5e9  # bytes a second
@@ -180,7 +181,7 @@ def make_plan(config: RunConfig, corpus: Corpus) -> Plan:
         cost=cost,
         disk=disk,
         storage=_storage(config, disk, hours),
-        warnings=_data_warnings(corpus, sources)
+        warnings=_data_warnings(corpus, sources, recipe)
         + _job_warnings(job, tuning, recipe)
         + _network_warnings(config, traffic[0], cheapest)
         + _cap_warnings(config, hours, cost),
@@ -291,12 +292,18 @@ def _storage(config: RunConfig, disk: Mapping[str, int], hours: float) -> Storag
     return Storage(sum(disk.values()) / 1e9 * config.plan.disk_price * months, backup, monthly * months, monthly)
 
 
-def _data_warnings(corpus: Corpus, sources: Mapping[str, SourcePlan]) -> list[str]:
+def most_epochs(weight_decay: float | str) -> int:
+    return MOST_EPOCHS if weight_decay == "auto" else MOST_FIXED_DECAY_EPOCHS
+
+
+def _data_warnings(corpus: Corpus, sources: Mapping[str, SourcePlan], recipe: Recipe) -> list[str]:
+    most = most_epochs(recipe.weight_decay)
+    risk = "the recipe is untested" if recipe.weight_decay == "auto" else "a fixed weight decay may let it overfit"
     warnings = [
-        f"'{name}' is read {source.epochs:.1f} times. Past {MOST_USEFUL_EPOCHS}, repeats teach less and less: "
+        f"'{name}' is read {source.epochs:.1f} times. Past {most}, {risk}: "
         "lower train.steps or its weight in train.mix, or add text."
         for name, source in sources.items()
-        if round(source.epochs, 1) > MOST_USEFUL_EPOCHS
+        if round(source.epochs, 1) > most
     ]
     if corpus.uncounted or not sources:
         warnings.append(

@@ -58,7 +58,7 @@ def test_it_does_not_put_a_run_among_the_user_s_files(tmp_path, cli, monkeypatch
     (tmp_path / "documents/a.txt").write_text(STORY)
     assert "another run folder" in cli("init", ".", "--data", "documents", status=2).stderr
     assert [path.name for path in tmp_path.rglob("*")] == ["documents", "a.txt"]
-    cli("init", "run", "--data", "documents")
+    assert "Larger ones have not been measured" in cli("init", "run", "--data", "documents").stdout
 
 
 def test_a_key_in_an_address_is_not_written(tmp_path, cli):

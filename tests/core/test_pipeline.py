@@ -231,10 +231,10 @@ def test_init_counts_only_the_visible_gpus(tmp_path, monkeypatch, visible, count
 
 @pytest.mark.parametrize(
     ("text_bytes", "gpus", "model"),
-    [(50e6, 0, "small"), (50e6, 8, "small"), (4e9, 1, "mallam-125m"), (300e9, 8, "mallam-1.1b")],
+    [(50e6, 0, "small"), (50e6, 8, "small"), (1e9, 1, "mallam-125m"), (300e9, 8, "mallam-1.1b")],
 )
 def test_the_first_model_suits_the_text_and_the_machine(text_bytes, gpus, model, tmp_path):
     sections = first_run(int(text_bytes), Machine(2, (80 * 10**9,) * gpus))
     config = mallam.RunConfig(run_dir=tmp_path, **json.loads(json.dumps(sections)))
     assert config.model.preset == model
-    assert config.train.steps * config.train.global_batch * config.pack.context <= 1.05 * text_bytes
+    assert config.train.steps * config.train.global_batch * config.pack.context <= 1.05 * 12 * text_bytes / 4

@@ -3,6 +3,7 @@ import pickle
 import shutil
 import threading
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from mallam.errors import UserError
 from mallam.shards import Loader, ShardDataset, data_order, open_shards, rank_samples, write_shards
 from mallam.shards import reader as reader_module
+from mallam.shards.mixing import text_read
 from mallam.shards.reader import Shard
 from tests.conftest import wait_until
 
@@ -24,6 +26,15 @@ def shards(tmp_path_factory):
     sources = {"a": numbered_documents(100, FIRST_ID["a"]), "b": numbered_documents(30, FIRST_ID["b"])}
     write_shards(folder, sources, vocabulary=300, context=8, shard_size=800)
     return open_shards(folder)
+
+
+def test_text_read_counts_each_sample_once_and_copies_as_repeats(shards):
+    order = data_order(shards, {"mix": {"a": 1, "b": 1}})
+    assert text_read(shards, order, 60) == (1, 60 * 8)
+    assert text_read(shards, order, 180) == (180 / 120, 120 * 8)
+    a = shards.sources["a"]
+    doubled = replace(a, summary=replace(a.summary, repeated_tokens=a.summary.train.tokens // 2))
+    assert text_read(replace(shards, sources={"a": doubled}), order, 180) == (180 / 140, 140 * 8)  # and b is gone
 
 
 def expected(order, numbers):

@@ -60,7 +60,9 @@ def test_only_a_new_model_under_muon_has_a_higher_rate_for_its_embedding():
     tied = Shape.of(model_config(ModelConfig(tie_embeddings=True), 32_000, 4096))
     others = (recipe(optimizer="adamw"), recipe(continued=True, optimizer="muon"))
     assert recipe().embedding_lr_ratio == 4
-    assert {each.embedding_lr_ratio for each in (*others, choose_recipe(RecipeConfig(), 9, tied, continued=False))} == {1}
+    assert {each.embedding_lr_ratio for each in (*others, choose_recipe(RecipeConfig(), 9, tied, continued=False))} == {
+        1
+    }
 
 
 def decay(epochs, unique_tokens=1e9, step_tokens=2**19, **settings):

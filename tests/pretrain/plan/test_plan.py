@@ -66,12 +66,15 @@ def test_a_slow_link_sets_the_pace_and_the_cheapest_setting_that_fits_is_named(p
     assert plan("train.workers=8")["traffic"][0]["bytes"] == 0
 
 
-def test_epochs_follow_the_mix_and_warn_past_four(plan):
+def test_epochs_follow_the_mix_and_warn_past_what_the_weight_decay_allows(plan):
     assert plan()["warnings"] == []
     found = plan("train.mix=[{from_step: 501, weights: {web: 1, chat: 1}}]")
     assert found["sources"]["chat"]["epochs"] == pytest.approx(TOKENS / 2 * (1 / 31 + 1 / 2) / 1e8, rel=1e-3)
-    (warning,) = found["warnings"]
-    assert "'chat' is read 5.2 times" in warning
+    assert found["warnings"] == []
+    (warning,) = plan("train.mix={web: 3, chat: 1}", "train.weight_decay=0.1")["warnings"]
+    assert "'chat' is read 4.9 times. Past 4, a fixed" in warning
+    (warning,) = plan("train.mix={web: 1, chat: 3}")["warnings"]
+    assert "'chat' is read 14.7 times. Past 12" in warning
 
 
 def test_shards_overrule_the_expected_counts_and_give_the_epochs_of_the_real_order(plan, run_file):
@@ -102,7 +105,7 @@ def test_the_advised_save_interval_loses_less_time_than_a_shorter_or_longer_one(
 def test_more_money_favours_a_larger_model_and_no_size_overspends(plan):
     def best(budget):
         sizes = plan("plan.tokens.web=90B", options=["--price", "1", "--budget", budget])["sizes"]
-        assert all(size["cost"] <= budget and size["epochs"] < 16.01 for size in sizes)
+        assert all(size["cost"] <= budget and size["epochs"] < 12.01 for size in sizes)
         return min(sizes, key=lambda size: size["predicted_loss"])["parameters"]
 
     assert best(10) < best(300) < best(20_000)
@@ -133,7 +136,7 @@ def test_a_run_with_a_base_is_set_beside_new_models_with_their_own_tokenizer(cli
     found = json.loads(cli("plan", "-c", tmp_path / "run.yaml", "--json", "--price", 1, "--budget", 1000).stdout)
     (base,) = found["continued"]
     assert (base["model"], base["parameters"], base["tokens"]) == ("open", found["parameters"], 4 * 400 * 98)
-    assert found["sizes"][0]["tokens"] == pytest.approx(16 * 400 * 98 / 3.85, rel=0.01)
+    assert found["sizes"][0]["tokens"] == pytest.approx(12 * 400 * 98 / 3.85, rel=0.01)
 
 
 @pytest.mark.parametrize(
