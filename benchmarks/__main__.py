@@ -21,8 +21,9 @@ from .harness import ROOT, Bench, Figure, peer_python
 
 NAMES = [
     *("extraction", "crawl", "clean", "quality", "dedup", "tokenizer", "pack", "loader", "scaling", "stages"),
-    *("train", "recipe", "planner", "recovery", "backup", "evaluation", "report"),
+    *("train", "recipe", "repeats", "junk", "planner", "recovery", "backup", "evaluation", "report"),
 ]
+ONLY_BY_NAME = ("repeats", "junk")  # they train for most of an hour
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("--prepare", action="store_true", help="only install peers and download models")
     arguments = parser.parse_args()
     (ROOT / ".bench").mkdir(exist_ok=True)
-    names = arguments.names or NAMES
+    names = arguments.names or [name for name in NAMES if name not in ONLY_BY_NAME]
     if len(names) > 1 and not arguments.prepare:
         _run_apart(names, [f"--data={arguments.data}", *(["--quick"] if arguments.quick else [])])
         return
