@@ -191,7 +191,7 @@ def _poison(trainer: "Trainer") -> None:
     """Makes the next update wreck the weights, as the batch at the root of a real spike does."""
     engine, apply = trainer.engine, trainer.engine.apply
 
-    def apply_once(_: float) -> None:
+    def apply_once(*_: float) -> None:
         del engine.apply
         apply(_POISONED_RATE)
 
