@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .allocator import keep_freed_memory
 from .console import printable, reporting_silence
 from .errors import RunError, UserError, nearest_hint
 
@@ -87,7 +88,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a script must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if arguments is None and name in ("clean", "dedup", "pack"):
+    if arguments is None and name in ("run", "scrape", "clean", "dedup", "tokenizer", "pack"):
+        keep_freed_memory()
+    if arguments is None and name in ("clean", "dedup", "tokenizer", "pack"):
         # Otherwise half a second goes to walking the modules, as they load and again at the exit.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)

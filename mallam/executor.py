@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .allocator import keep_freed_memory
 from .console import warn
 from .errors import RunError
 
@@ -112,15 +113,14 @@ def _apply(function: Callable[[Task], Result], task: Task) -> Result:
     return function(task)
 
 
-def _end_with_parent(parent: int) -> None:
-    """Without this, the workers of a killed command would stay for ever."""
-
-    def watch() -> None:
+def _start_worker(parent: int) -> None:
+    def end_with_parent() -> None:  # or the workers of a killed command would stay for ever
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    keep_freed_memory()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 @contextlib.contextmanager
@@ -137,7 +137,7 @@ def local_executor(workers: int | None = None, threads: bool = False) -> Iterato
         from loky import ProcessPoolExecutor
 
         single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
-        pool = ProcessPoolExecutor(workers, initializer=_end_with_parent, initargs=(os.getpid(),), env=single)
+        pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=single)
         try:
             yield _PoolExecutor(pool, workers)
         finally:

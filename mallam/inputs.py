@@ -75,7 +75,7 @@ class Input:
 
 @contextlib.contextmanager
 def listing_once() -> Iterator[None]:
-    """Within this block, `remembered` lists and checksums each source's files only once. It can be nested."""
+    """Within this block, `remembered` does its work, such as listing a source's files, only once. It can be nested."""
     token = _memory.set({} if (outer := _memory.get()) is None else outer)
     try:
         yield

@@ -8,7 +8,7 @@ In a run, a language whose every document in the source would be held out is tra
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from xxhash import xxh3_64_intdigest
 from mallam.config.data import HeldOutConfig
 from mallam.documents import utf8_texts
 from mallam.files import digest_of
-from mallam.inputs import Input, StoredPiece, total_size
+from mallam.inputs import Input, StoredPiece, remembered, total_size
 from mallam.languages import with_languages
 from mallam.ledger import committed_sources
 from mallam.stage import Job, Runner
@@ -60,7 +60,11 @@ class Candidates(NamedTuple):
     source: Input
     windows: Callable[[], Iterable[Window]]
     rule: Rule
-    dropped: Sequence[StoredPiece] = ()
+    dropped: tuple[StoredPiece, ...] = ()
+
+    @property
+    def key(self) -> Hashable:
+        return self.source.name, self.source.digest, self.rule, self.dropped
 
 
 class HeldOut(NamedTuple):
@@ -76,12 +80,20 @@ def candidates(source: Input, settings: HeldOutConfig, data_dir: Path | None) ->
         return Candidates(source, partial(windows, source), Rule(settings, "text"))
     stages = [committed_sources(data_dir / stage, [source.name]) or {} for stage in ("clean", "dedup")]
     parts = [part for stage in stages if source.name in stage for part in stage[source.name].dropped_parts.items()]
-    dropped = [StoredPiece(path, entry, 0) for path, entry in parts]
+    dropped = tuple(StoredPiece(path, entry, 0) for path, entry in parts)
     return Candidates(source, partial(windows, source), Rule(settings, "id", spares_languages=True), dropped)
 
 
 def choose(runner: Runner, sources: Sequence[Candidates], languages: bool = False) -> dict[str, HeldOut]:
-    """Finds each source's held-out documents, in one pass over it."""
+    """Finds each source's held-out documents, in one pass over it. `pack` reuses what the tokenizer has just found."""
+    known = remembered("held out", dict[Hashable, HeldOut])
+    new = [each for each in sources if languages or each.key not in known]
+    found = _choose(runner, new, languages)
+    known |= {each.key: found[each.source.name] for each in new}
+    return {each.source.name: known[each.key] for each in sources}
+
+
+def _choose(runner: Runner, sources: Sequence[Candidates], languages: bool) -> dict[str, HeldOut]:
     surveys = {each.source.name: _Survey(each.rule) for each in sources}
     wanted = [each for each in sources if languages or each.rule.settings.fraction]
     for name, found in runner.map("surveying", _jobs(wanted, languages), total_size(each.source for each in wanted)):
@@ -90,7 +102,7 @@ def choose(runner: Runner, sources: Sequence[Candidates], languages: bool = Fals
     # Ids that all repeat, or cleaning that left very little, can give none of a source or most of it.
     if unfit := [each for each in sources if each.rule.column == "id" and not surveys[each.source.name].is_fair()]:
         by_text = [each._replace(rule=replace(each.rule, column="text"), dropped=()) for each in unfit]
-        chosen |= choose(runner, by_text, languages)
+        chosen |= _choose(runner, by_text, languages)
     return chosen
 
 

@@ -135,7 +135,7 @@ class Lexicon:
     """Weighted lists of word hashes, as one hash table."""
 
     def __init__(self, lists: Sequence[Mapping[int, int]]) -> None:
-        bits = (4 * sum(map(len, lists)) + 1).bit_length()
+        bits = max(4 * sum(map(len, lists)), 4000).bit_length()  # a sparse table saves mispredicted probes
         keys, self._shift = [0] * (1 << bits), np.uint64(64 - bits)
         self._weights = np.zeros((len(keys), len(lists)), np.int8)
         for column, words in enumerate(lists):

@@ -16,11 +16,12 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mallam.allocator import keep_freed_memory
 from mallam.config.run import RunConfig
 from mallam.errors import RunError, UserError
 
 from .architecture import Shape, download_base, model_config
-from .device import from_all_ranks, host_group, keep_freed_memory, peak_memory, smallest_device, start_process_group
+from .device import from_all_ranks, host_group, peak_memory, smallest_device, start_process_group
 from .estimates import Job, estimate_memory
 from .model import build_network, forget_compiled_graphs, random_weights
 from .optimizer import ShardedOptimizer, Update
@@ -72,7 +73,7 @@ class Engine:
         with self._explaining_memory():
             self._build(config)
         if not device.is_gpu:
-            keep_freed_memory()
+            keep_freed_memory(1 << 30)  # a pass's activations
         if self._record:
             self._choose_micro_batch(self._record, underestimate)
 

@@ -1,7 +1,6 @@
 """Binds this worker to its device in the process group, and measures that device."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import socket
@@ -20,7 +19,6 @@ from .estimates import Device, peak_flops
 from .zero import start_deepspeed
 
 T = TypeVar("T")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -44,13 +42,6 @@ def _bind_device() -> torch.device:
     os.environ["LOCAL_RANK"] = str(index)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each pass's activations back to the kernel: faulting them in is 15% of a step."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def host_group() -> dist.ProcessGroup | None:
