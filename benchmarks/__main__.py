@@ -20,8 +20,8 @@ import psutil
 from .harness import ROOT, Bench, Figure, peer_python
 
 NAMES = [
-    *("extraction", "crawl", "clean", "quality", "dedup", "tokenizer", "pack", "loader", "scaling", "stages"),
-    *("train", "recipe", "repeats", "junk", "planner", "recovery", "backup", "evaluation", "report"),
+    *("pipeline", "extraction", "crawl", "clean", "quality", "dedup", "tokenizer", "pack", "loader", "scaling"),
+    *("stages", "train", "recipe", "repeats", "junk", "planner", "recovery", "backup", "evaluation", "report"),
 ]
 ONLY_BY_NAME = ("repeats", "junk")  # they train for most of an hour
 PAGE = ROOT / "docs" / "benchmarks.md"

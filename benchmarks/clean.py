@@ -1,16 +1,14 @@
 """Cleaning and language labels.
 
-Speed is JSONL in and JSONL out, per CPU-second, with the default rules, on documents made by recombining the corpus's
-sentences. mallam's time includes starting the command. Release 0.1.0 runs with its own defaults, which neither redact
-nor score. datatrove runs its Gopher quality, Gopher repetition and C4 filters on the first megabytes of the same file,
-timed after its imports, without its English-only rules and without its language filter. An article is a document of
-the corpus with 200 characters or more. The word lists that tell languages apart are model-written, and were neither
-drawn from nor tuned on NTREX or the UDHR.
+Speed is JSONL in and JSONL out, per CPU-second, with the default rules, on 200 MB of recombined text. mallam's time
+includes starting the command. Release 0.1.0 runs with its own defaults, which neither redact nor score. dolma 1.2.1
+tags the first 5 MB with its fastest Gopher, C4, personal-data and CLD2 taggers, timed after its imports; its fastText
+taggers download their models, and were not run. An article is a document of the corpus with 200 characters or more. The
+word lists that tell languages apart are model-written, and were neither drawn from nor tuned on NTREX or the UDHR.
 """
 
 import gzip
 import json
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,41 +17,31 @@ import pycld2
 
 from mallam.dedup import clean
 
-from . import harness, stages
-from .harness import MALLAM, ROOT, Bench, Figure, peer_python
+from . import versions
+from .harness import Bench, Figure, peer_python, run_peer, speed_ratio
 
-PEERS = ("clean",)
+PEERS = ("dolma",)
+prepare = versions.prepare
 ARTICLE_CHARACTERS = 200
 
 
 def run(bench: Bench) -> list[Figure]:
-    kept = kept_articles(bench.data, bench.scratch)  # first, so that the kernels are compiled before the timing
-    return [*_speed(bench), *kept, *language_accuracy(bench.data, bench.scratch)]
+    return [*_speed(bench), *kept_articles(bench.data, bench.scratch), *language_accuracy(bench.data, bench.scratch)]
 
 
 def _speed(bench: Bench) -> list[Figure]:
-    source, part = bench.recombined(20 if bench.quick else 200), bench.scratch / "slice.jsonl"
-    with source.open("rb") as lines:
-        part.write_bytes(b"".join(lines.readlines(300_000 if bench.quick else 5_000_000)))
-    script = ROOT / "benchmarks" / "peers" / "datatrove_filters.py"
-    peer = harness.measure([peer_python("clean"), script, part, bench.scratch / "peer"])
-    theirs = {name: part.stat().st_size / 1e6 / cpu for name, cpu in json.loads(peer.stdout.splitlines()[-1]).items()}
-    one, two = (
-        harness.measure(
-            [*MALLAM, "clean", source, "--out", bench.scratch / f"kept-{workers}.jsonl", "--workers", workers]
-        )
-        for workers in (1, 2)
+    size, part = (5, 1) if bench.quick else (200, 5)
+    now, then = versions.checkout(bench), versions.release(bench)
+    one, before, two = (
+        version.mallam("clean", bench.recombined(size), "--out", version.folder / f"{cores}.jsonl", "--workers", cores)
+        for version, cores in ((now, 1), (then, 1), (now, 2))
     )
-    ours = source.stat().st_size / 1e6 / one.cpu_seconds
-    release = {"PYTHONPATH": str(stages.prepare())}
-    for each in (part, source):  # the first compiles the release's kernels
-        then = [sys.executable, "-P", "-m", "mallam", "clean", each, "--out", bench.scratch / "then.jsonl"]
-        before = harness.measure([*then, "--workers", 1], release).cpu_seconds
-    seconds = f"{one.cpu_seconds:.1f} CPU-seconds against {before:.1f}"
-    note = f"{ours:.0f} MB/s against {theirs['filters']:.2f}, or {theirs['with_repair']:.2f} with its ftfy step"
+    taggers = run_peer(peer_python("dolma"), "dolma_steps", bench.recombined(part), bench.scratch / "dolma", "tag")
+    ours, theirs = size / one.cpu_seconds, part / sum(taggers.values())
+    note = f"{ours:.0f} MB/s against {theirs:.2f}, or {part / (sum(taggers.values()) - taggers['gopher_v2']):.1f}"
     return [
-        Figure("Speed against release 0.1.0", before / one.cpu_seconds, "x", at_least=1, note=seconds),
-        Figure("Speed against datatrove's filters", ours / theirs["filters"], "x", at_least=5, note=note),
+        speed_ratio("Speed against release 0.1.0", one, before, at_least=1),
+        Figure("Speed against dolma's taggers", ours / theirs, "x", at_least=1, note=f"{note} without Gopher's rules"),
         Figure("Two cores against one", one.wall_seconds / two.wall_seconds, "x", note="start-up included"),
         Figure("Peak memory with two workers", two.peak_bytes / 1e6, "MB"),
     ]

@@ -2,10 +2,10 @@
 
 `mallam dedup`, JSONL in and JSONL out, with word 5-grams and a threshold of 0.95 unless said otherwise. All
 inputs are made by recombining the corpus's sentences; in the large ones, one document in twenty is an exact or
-near copy. mallam and rensa are timed as whole commands, start-up included, after a first run has compiled the
-kernels; mallam's time is the median of three. rensa 0.5.0 has 128 permutations in 16 bands. datatrove 0.10.1 runs
-on a 5 MB slice with imports excluded: as it comes, with spaCy, and with a tokenizer that only splits at spaces.
-It is set against mallam's rate on the large input, where start-up weighs little.
+near copy. mallam and rensa are timed as whole commands on one core; mallam runs before and after it, and the mean
+counts. rensa 0.5.0 has 128 permutations in 16 bands. marin-dupekit 0.1.1 (128 permutations of character 5-grams, in 4
+bands) and dolma 1.2.1 (a Bloom filter of word 5-grams, which marks copies but writes no documents) get the first 50 MB,
+and their imports are left out. Only mallam checks its candidates' true similarity.
 
 A planted pair is a document and the same with some words replaced; its true similarity comes from plain Python
 sets. Of the short documents, the last 30% repeat one drawn from anywhere before, half of them in capitals, so
@@ -20,16 +20,15 @@ import json
 import os
 import random
 import re
-import subprocess
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import mean
 
-from .harness import MALLAM, ROOT, Bench, Figure, Usage, measure, peer_python
+from .harness import MALLAM, ONE_CORE, ROOT, Bench, Figure, Usage, measure, peer_python, run_peer
 
-PEERS = ("rensa", "datatrove_dedup")
+PEERS = ("rensa", "dupekit", "dolma")
 SCRIPTS = {"Malay": "ms_news", "Tamil": "ta_*", "Mandarin": "zh_*", "Arabic": "ar_*"}
 FULL_BYTES, FULL_DOCUMENTS = 349e9, 200e6
 # The command's bookkeeping at that size: five bits a document, 2 kB a block, and two indexes for each spilled run.
@@ -37,21 +36,24 @@ FULL_BOOKKEEPING = FULL_DOCUMENTS * 5 / 8 + FULL_BYTES / 2**22 * 2000 + FULL_DOC
 
 
 def run(bench: Bench) -> list[Figure]:
-    small, large = (bench.recombined(size) for size in ((10, 100) if bench.quick else (200, 2000)))
-    short_documents = 200_000 if bench.quick else 20_000_000
-    _mallam(bench, small)
-    small_run, one_core = _median(bench, small, cores=2), _median(bench, large, cores=1)
-    two_cores = _median(bench, large, cores=2)
+    large, part = (bench.recombined(size) for size in ((20, 5) if bench.quick else (2000, 50)))
+    short_documents = 50_000 if bench.quick else 20_000_000
+    removed = _removed(_mallam(bench, part))  # which also compiles the kernels
+    rensa = [peer_python("rensa"), ROOT / "benchmarks/peers/rensa_dedup.py", large, bench.scratch / "kept.rensa"]
+    before, theirs, after = _mallam(bench, large, cores=1), measure(rensa, ONE_CORE), _mallam(bench, large, cores=1)
+    ours, one_core = _rate(large, mean([before.cpu_seconds, after.cpu_seconds])), after.wall_seconds
     with _work_disk(bench) as large_disk:
-        _mallam(bench, large)
+        two_cores = _mallam(bench, large)
     short = _short_documents(bench, short_documents)
     with _work_disk(bench) as short_disk:
         short_run = _mallam(bench, short)
     per_byte, per_document = FULL_BYTES / large.stat().st_size, FULL_DOCUMENTS / short_documents
+    times = f"{two_cores.wall_seconds:.1f} s against {one_core:.1f} s"
     return [
-        *_against_peers(bench, small, large, _median(bench, small, cores=1), one_core),
-        *_scaling(small, large, small_run, one_core, two_cores),
-        _ceiling(bench, large, one_core),
+        _speed(f"rensa, {_size(large)}", ours, _rate(large, theirs.cpu_seconds), at_least=7),
+        *_against_compiled_peers(bench, part, ours, removed),
+        Figure("Two cores against one", one_core / two_cores.wall_seconds, "x", at_least=1.7, note=times),
+        _peak_memory(_size(large), two_cores),
         *_short_figures(short, short_documents, short_run),
         _template(bench),
         *(figure for threshold in (0.95, 0.8) for figure in _planted(bench, threshold)),
@@ -83,11 +85,6 @@ def _mallam(bench: Bench, source: Path, *options: object, cores: int = 2) -> Usa
     )
 
 
-def _median(bench: Bench, source: Path, cores: int) -> Usage:
-    runs = [_mallam(bench, source, cores=cores) for _ in range(1 if bench.quick else 3)]
-    return sorted(runs, key=lambda usage: usage.wall_seconds)[len(runs) // 2]
-
-
 def _size(path: Path) -> str:
     return f"{path.stat().st_size / 1e6:,.0f} MB"
 
@@ -96,63 +93,28 @@ def _rate(path: Path, seconds: float) -> float:
     return path.stat().st_size / 1e6 / seconds
 
 
-def _against_peers(bench: Bench, small: Path, large: Path, small_run: Usage, large_run: Usage) -> Iterator[Figure]:
-    for source, usage, target in ((large, large_run, 4), (small, small_run, None)):
-        command = [peer_python("rensa"), ROOT / "benchmarks/peers/rensa_dedup.py", source, bench.scratch / "kept.rensa"]
-        ours = _rate(source, usage.cpu_seconds)
-        theirs = _rate(source, measure(command, {"RAYON_NUM_THREADS": "1"}).cpu_seconds)
-        note = f"{ours:.0f} against {theirs:.1f} MB a CPU-second" + ("" if target else "; start-up weighs more here")
-        yield Figure(f"Speed against rensa, {_size(source)}", ours / theirs, "x", target, note=note)
-    yield _against_datatrove(bench, small, _rate(large, large_run.cpu_seconds), "stock", "with its own tokenizer")
-    yield _against_datatrove(bench, small, _rate(large, large_run.cpu_seconds), "spaces", "given `str.split` instead")
+def _removed(usage: Usage) -> int:
+    kept, received = re.findall(r"Kept ([\d,]+) of ([\d,]+)", usage.stdout)[0]
+    return int(received.replace(",", "")) - int(kept.replace(",", ""))
 
 
-def _against_datatrove(bench: Bench, source: Path, ours: float, words: str, label: str) -> Figure:
-    piece = bench.scratch / words / "slice.jsonl"
-    piece.parent.mkdir()
-    with source.open("rb") as lines:
-        piece.write_bytes(b"".join(lines.readlines(500_000 if bench.quick else 5_000_000)))
-    command = [peer_python("datatrove_dedup"), ROOT / "benchmarks/peers/datatrove_dedup.py", piece.parent]
-    theirs = _rate(piece, float(measure([*command, bench.scratch / f"{words}-work", words]).stdout))
-    note = f"{ours:.0f} against {theirs:.2f} MB a CPU-second"
-    return Figure(f"Speed against datatrove, {label}", ours / theirs, "x", 100, note=note)
+def _speed(peer: str, ours: float, theirs: float, at_least: float, more: str = "") -> Figure:
+    note = f"{ours:.0f} against {theirs:.1f} MB a CPU-second{more}"
+    return Figure(f"Speed against {peer}", ours / theirs, "x", at_least, note=note)
 
 
-def _scaling(small: Path, large: Path, small_run: Usage, one: Usage, two: Usage) -> list[Figure]:
-    return [
-        Figure(
-            f"Two cores against one, one file of {_size(large)}",
-            one.wall_seconds / two.wall_seconds,
-            "x",
-            1.7,
-            note=f"{two.wall_seconds:.1f} s against {one.wall_seconds:.1f} s",
-        ),
-        Figure(
-            f"Time for {_size(large)} over time for {_size(small)}",
-            two.wall_seconds / small_run.wall_seconds,
-            "x",
-            at_most=12,
-            note=f"{two.wall_seconds:.1f} s and {small_run.wall_seconds:.1f} s",
-        ),
-        Figure(f"Peak memory, {_size(large)}", two.peak_bytes / 1e6, "MB", at_most=1000, note=_read_again(two)),
-    ]
+def _against_compiled_peers(bench: Bench, part: Path, ours: float, removed: int) -> Iterator[Figure]:
+    for name, result in {
+        "marin-dupekit": run_peer(peer_python("dupekit"), "dupekit_dedup", part, bench.scratch / "kept.dupekit"),
+        "dolma": run_peer(peer_python("dolma"), "dolma_steps", part, bench.scratch / "dolma", "dedup"),
+    }.items():
+        counts = f"; it removes {result['removed']:,} documents where we remove {removed:,}"
+        yield _speed(name, ours, _rate(part, result["seconds"]), 1, counts)
 
 
-def _ceiling(bench: Bench, large: Path, alone: Usage) -> Figure:
-    """Two cores that share a processor core or a disk give less than twice one, whatever the program does."""
-    started, cores = time.perf_counter(), sorted(os.sched_getaffinity(0))[:2]
-    commands = [
-        ["taskset", "-c", str(core), *MALLAM, "dedup", large, "--out", bench.scratch / f"kept.{core}.jsonl"]
-        for core in cores
-    ]
-    statuses = [process.wait() for process in [subprocess.Popen(each, stdout=subprocess.DEVNULL) for each in commands]]
-    assert not any(statuses)
-    gain = len(cores) * alone.wall_seconds / (time.perf_counter() - started)
-    return Figure("For comparison: two separate commands, one on each core", gain, "x", note="this machine's ceiling")
-
-
-def _read_again(usage: Usage) -> str:
-    return re.findall(r"for which (.* was read again)", usage.stdout)[0]
+def _peak_memory(what: str, usage: Usage) -> Figure:
+    read_again = re.findall(r"for which (.* was read again)", usage.stdout)[0]
+    return Figure(f"Peak memory, {what}", usage.peak_bytes / 1e6, "MB", at_most=1000, note=read_again)
 
 
 @contextmanager
@@ -191,13 +153,9 @@ def _short_documents(bench: Bench, count: int) -> Path:
 
 
 def _short_figures(source: Path, count: int, usage: Usage) -> list[Figure]:
-    kept = int(re.findall(r"Kept ([\d,]+)", usage.stdout)[0].replace(",", ""))
-    what = f"{count:,} short documents ({_size(source)})"
+    what, removed = f"{count:,} short documents ({_size(source)})", f"{_removed(usage) / count:.2%} were removed"
     source.unlink()
-    return [
-        Figure(f"Peak memory, {what}", usage.peak_bytes / 1e6, "MB", at_most=1000, note=_read_again(usage)),
-        Figure("Time for them", usage.wall_seconds, "s", note=f"{1 - kept / count:.2%} were removed"),
-    ]
+    return [_peak_memory(what, usage), Figure("Time for them", usage.wall_seconds, "s", note=removed)]
 
 
 def _write(path: Path, texts: list[str]) -> Path:
@@ -208,7 +166,7 @@ def _write(path: Path, texts: list[str]) -> Path:
 
 def _template(bench: Bench) -> Figure:
     words = [word for _, text in itertools.islice(bench.corpus("ms_news"), 50) for word in text.split()]
-    rng, template, count = random.Random(0), " ".join(words[:200]), 10_000 if bench.quick else 100_000
+    rng, template, count = random.Random(0), " ".join(words[:200]), 2000 if bench.quick else 100_000
     texts = [f"{template} {' '.join(rng.choices(words, k=11))}" for _ in range(count)]
     half, whole = (_mallam(bench, _write(bench.scratch / "t.jsonl", part)) for part in (texts[: count // 2], texts))
     return Figure(

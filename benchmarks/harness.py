@@ -11,11 +11,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 MALLAM = [sys.executable, "-m", "mallam"]
+ONE_CORE = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SENTENCE_END = re.compile(r"(?<=[.!?؟])\s+|(?<=[。！？])|\n+")
 
 
@@ -47,6 +49,16 @@ class Usage:
     peak_bytes: int
     """The larger of the biggest process's peak and the highest sampled sum over all its processes."""
     stdout: str
+
+
+def speed_ratio(what: str, ours: Usage, theirs: Usage, at_least: float) -> Figure:
+    note = f"{ours.cpu_seconds:.1f} against {theirs.cpu_seconds:.1f} CPU-seconds"
+    return Figure(what, theirs.cpu_seconds / ours.cpu_seconds, "x", at_least, note=note)
+
+
+def memory_ratio(what: str, ours: Usage, theirs: Usage, at_most: float) -> Figure:
+    note = f"{ours.peak_bytes / 1e6:,.0f} against {theirs.peak_bytes / 1e6:,.0f} MB"
+    return Figure(what, ours.peak_bytes / theirs.peak_bytes, "x", at_most=at_most, note=note)
 
 
 def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Usage:
@@ -99,6 +111,12 @@ def peer_python(name: str) -> Path:
     return folder / "bin" / "python"
 
 
+def run_peer(python: Path | str, script: str, *arguments: object) -> Any:
+    """Runs benchmarks/peers/SCRIPT.py with one thread, and returns the JSON on its last line."""
+    usage = measure([python, ROOT / "benchmarks" / "peers" / f"{script}.py", *arguments], ONE_CORE)
+    return json.loads(usage.stdout.splitlines()[-1])
+
+
 @dataclass(frozen=True)
 class Bench:
     """What a benchmark's `run(bench) -> list[Figure]` is given."""
@@ -119,7 +137,7 @@ class Bench:
     def recombined(self, megabytes: int) -> Path:
         """JSONL of that size, kept between runs. Each document has the length of a real one, and is made of
         sentences drawn at random from that one's source. One in twenty repeats an earlier one, half of those with
-        its last word changed."""
+        its last word changed. A smaller file is the start of a larger one."""
         path = ROOT / ".bench" / "inputs" / f"recombined-{megabytes}MB.jsonl"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from . import harness
 from .clean import cleaned_rows, read_rows
 from .harness import ROOT, Bench, Figure, peer_python
 
-PEERS = ("clean",)
+PEERS = ("datatrove",)
 _NUSAX = {"minangkabau": "min", "banjarese": "bjn", "acehnese": "ace", "indonesian": "id", "english": "en"}
 _OPEN_SIB_ROWS = 48
 
@@ -53,7 +53,7 @@ def _icelandic(folder: Path, scratch: Path) -> list[Figure]:
     auc, dropped, good = _judged(rows, scratch)
     with_sample, _, _ = _judged(rows, scratch, quality={"sample": folder / "icelandic_good_sample.jsonl.gz"})
     _, lost, _ = _judged([row for row in rows if row["good"]], scratch)
-    peer = harness.measure([peer_python("clean"), ROOT / "benchmarks" / "peers" / "fineweb2_filters.py", path])
+    peer = harness.measure([peer_python("datatrove"), ROOT / "benchmarks" / "peers" / "fineweb2_filters.py", path])
     theirs = np.isin([row["id"] for row in rows if is_closed(row)], json.loads(peer.stdout.splitlines()[-1]))
     junk_note, good_note = (f"of {each.sum()}; FineWeb2's filters {theirs[each].mean():.1%}" for each in (~good, good))
     return [

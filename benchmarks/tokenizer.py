@@ -4,19 +4,24 @@ A vocabulary of 32,000 is trained at the default settings on the real corpus, le
 its copies. Those documents are then encoded by it and by Mistral's own tokenizer (`tokenizer.model.v1`, run by
 SentencePiece). A result is our tokens divided by Mistral's. For `add_tokens`, SmolLM2-135M's tokenizer gains 8,000
 tokens from the Malay and Tamil of the same training text, and is set against itself on the same unseen documents.
+
+Trainers are timed by CPU on one core, from texts in memory to merges: on that text, and on 200 MB of recombined text,
+the default sample's size. rustbpe 0.1.0 is given our split pattern. gigatoken 0.10.0 can only use GPT-2's.
 """
 
 import itertools
 import json
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from mallam.shards import Encoder
+from mallam.tokenizer.bpe import SPLIT_PATTERNS
 
-from .harness import MALLAM, ROOT, Bench, Figure, measure, peer_python
+from .harness import MALLAM, ROOT, Bench, Figure, measure, peer_python, run_peer
 
-PEERS = ["mistral"]
+PEERS = ["mistral", "trainers"]
 
 # What is measured, the files that hold it, and the target.
 GROUPS = {
@@ -42,7 +47,7 @@ def run(bench: Bench) -> list[Figure]:
     seen, unseen = _split(bench)
     usage = measure([*MALLAM, "tokenizer", seen, "--out", bench.scratch / "tokenizer"])
     (texts := bench.scratch / "unseen.json").write_text(json.dumps(unseen))
-    theirs = json.loads(measure([peer_python("mistral"), ROOT / "benchmarks/peers/mistral_tokens.py", texts]).stdout)
+    theirs = run_peer(peer_python("mistral"), "mistral_tokens", texts)
     encoder, figures, exact = Encoder(bench.scratch / "tokenizer"), [], []
     for name, (_, target) in GROUPS.items():
         encoded = encoder.encode(unseen[name])
@@ -54,9 +59,23 @@ def run(bench: Bench) -> list[Figure]:
     return [
         *figures,
         Figure("Documents that make an exact round trip", 100 * sum(exact) / len(exact), "%", at_least=100),
-        Figure("Training time", usage.wall_seconds, "s", note=size),
+        Figure("The whole command's time", usage.wall_seconds, "s", note=size),
+        *_trainers(bench, seen, texts, sum(map(len, encoder.encode(unseen["Tamil"])))),
         *_added_tokens(bench, unseen),
     ]
+
+
+def _trainers(bench: Bench, seen: Path, unseen: Path, tamil_tokens: int) -> Iterator[Figure]:
+    pattern, rivals = "|".join(SPLIT_PATTERNS["qwen3.5"]), peer_python("trainers")
+    for label, source in {"real text": seen, "recombined text": bench.recombined(1 if bench.quick else 200)}.items():
+        ours = run_peer(sys.executable, "train_bpe", source, "mallam", pattern)["seconds"]
+        for name in ("rustbpe", "gigatoken"):
+            theirs = run_peer(rivals, "train_bpe", source, name, pattern, unseen)
+            note = f"{ours:.1f} against {theirs['seconds']:.1f} CPU-seconds"
+            yield Figure(f"Training speed against {name}, {label}", theirs["seconds"] / ours, "x", 1, note=note)
+    note = f"{tamil_tokens:,} against {theirs['tamil_pieces']:,}"
+    what = "Tamil, tokens against the fewest that gigatoken's pattern allows"
+    yield Figure(what, tamil_tokens / theirs["tamil_pieces"], "x", note=note)
 
 
 def _added_tokens(bench: Bench, unseen: dict[str, list[str]]) -> Iterator[Figure]:

@@ -22,7 +22,7 @@ _SPACE, _NEWLINE, _SLASH = b" \n/"
 # The first two bytes of each kind of white space beyond ASCII.
 _WIDE_SPACES = [int.from_bytes(space.encode()[:2]) for space in "\x85\xa0\u1680\u2000\u205f\u3000"]
 _WORD_END = -1
-Places = NDArray[np.signedinteger[Any]]
+Places = NDArray[Any]
 
 
 def count_words(texts: Iterable[str], pattern: str) -> dict[bytes, int]:
@@ -82,7 +82,7 @@ class _Words:
         letters = np.frombuffer(b"".join(words).translate(bytes.maketrans(alphabet, bytes(range(256)))), np.uint8)
         self._tokens = np.insert(letters.astype(np.int32), np.cumsum(sizes), _WORD_END)
         self._weights = np.repeat(np.fromiter(words.values(), np.int64, len(words)), sizes + 1)
-        places = np.arange(len(self._tokens), dtype=np.int32 if len(self._tokens) < 1 << 31 else np.int64)
+        places: Places = np.arange(len(self._tokens), dtype=np.int32 if len(self._tokens) < 1 << 31 else np.int64)
         self._before, self._after = np.roll(places, 1), np.roll(places, -1)
         self._keys = np.full(len(places), -1)
         """The pair that starts at each place, or a negative number."""
@@ -123,7 +123,7 @@ class _Words:
         """A run of one token merges from the left."""
         places, steps = np.sort(places), np.arange(len(places))
         starts_run = np.append(True, self._after[places[:-1]] != places[1:])
-        return places[(steps - np.maximum.accumulate(steps * starts_run)) % 2 == 0]
+        return np.asarray(places[(steps - np.maximum.accumulate(steps * starts_run)) % 2 == 0])
 
     def _add_pairs(self, places: Places) -> None:
         keys = self._keys[places] = self._tokens[places].astype(np.int64) << 32 | self._tokens[self._after[places]]

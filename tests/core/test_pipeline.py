@@ -13,6 +13,7 @@ from mallam.manifest import Fingerprint, Manifest
 from mallam.rules import wanted_fingerprint
 from mallam.shards import claim_shards, open_shards
 from mallam.sizing import Machine, first_run, this_machine
+from mallam.stage import Runner
 from tests.conftest import MALLAM
 from tests.small_run import RUN_FILE, paragraphs, write_rows, write_run
 
@@ -238,3 +239,19 @@ def test_the_first_model_suits_the_text_and_the_machine(text_bytes, gpus, model,
     config = mallam.RunConfig(run_dir=tmp_path, **json.loads(json.dumps(sections)))
     assert config.model.preset == model
     assert config.train.steps * config.train.global_batch * config.pack.context <= 1.05 * 12 * text_bytes / 4
+
+
+def test_one_run_surveys_the_text_once_and_packs_what_separate_commands_do(tmp_path, cli, monkeypatch):
+    passes, original = [], Runner.map
+
+    def spy(self, label, jobs, total):
+        passes.append((label, total))
+        return original(self, label, jobs, total)
+
+    monkeypatch.setattr(Runner, "map", spy)
+    cli("run", "-c", config := write_run(tmp_path), "--until", "pack")
+    assert sum(label == "surveying" and total > 0 for label, total in passes) == 1
+    together = (tmp_path / "shards" / "manifest.json").read_bytes()
+    shutil.rmtree(tmp_path / "shards")
+    cli("pack", "-c", config)
+    assert (tmp_path / "shards" / "manifest.json").read_bytes() == together
