@@ -4,7 +4,7 @@ In a run the hash is of the id, and the documents that clean and dedup dropped t
 changes with the cleaning, so two runs that clean differently hold out the same documents. Files that are packed alone
 may hold copies, which must stay on one side, so there the hash is of the text.
 
-In a run, a language whose every document in the source would be held out is trained on instead.
+In a run and for the tokenizer, a language whose every document in the source would be held out is trained on instead.
 """
 
 from collections import Counter
@@ -159,14 +159,14 @@ def _wanted(documents: int, settings: HeldOutConfig) -> int:
 
 
 def _survey(rule: Rule, languages: bool, kept: bool, window: Window) -> _Survey:
-    table = window.read()
+    table = with_languages(window.read()) if languages else window.read()
     ranked = table.append_column("key", [rule.keys(table)]).append_column("kept", [np.full(len(table), kept)])
     found = _Survey(rule, len(table), len(table) * kept, lowest=_lowest(ranked, rule.settings))
-    if kept and rule.spares_languages:
+    if kept and (languages or rule.spares_languages):
         found.language_documents = _languages(table)
     if languages:
         sizes = pc.binary_length(table["text"]).to_pylist()
-        for language, size in zip(with_languages(table)["lang"].to_pylist(), sizes, strict=True):
+        for language, size in zip(table["lang"].to_pylist(), sizes, strict=True):
             found.language_bytes[language] += size
     return found
 

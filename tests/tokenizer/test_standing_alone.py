@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
-from mallam.shards import read_catalog
+from mallam.shards import Encoder, read_catalog
+from mallam.tokenizer import train_tokenizer
 
 from .corpus import contents, texts, write_jsonl
 
@@ -24,6 +26,14 @@ def test_outputs_inside_the_input_folder_are_not_read_as_text(data, cli):
     for _ in range(2):
         cli("pack", data, "--tokenizer", data / "tok", "--out", data / "shards", "--workers", 1)
         assert read_catalog(data / "shards").sources["data"].train.documents == 20
+
+
+def test_the_only_document_of_a_language_is_learnt_and_not_held_out(tmp_path):
+    tamil = min(texts("ta", 500), key=lambda text: xxh3_64_intdigest(text.encode()))  # first in line to be held out
+    file = write_jsonl(tmp_path / "a.jsonl", [*texts("en", 20), tamil])
+    measured = train_tokenizer([file], tmp_path / "out", vocab_size=600, workers=1)
+    assert [row["language"] for row in measured] == ["en"]
+    assert len(Encoder(tmp_path / "out").encode([tamil])[0]) < len(tamil.encode()) / 3
 
 
 def test_shards_are_never_written_among_their_own_text(data, tokenizer, cli):
