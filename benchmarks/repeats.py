@@ -18,7 +18,8 @@ from .study import RELEASED, Study, bits, seed_lines, split, write_plot
 
 TEXTS = {"Malay": "corpus/ms_news.jsonl.gz", "Yoruba": "news/yor.jsonl.gz"}
 MODELS = {64: "tiny", 128: {"hidden_size": 128, "layers": 3}}
-CASES = (("Malay", 64), ("Yoruba", 64), ("Yoruba", 128))
+TRAIN_BYTES = {"Malay": 100_000, "Yoruba": 80_000}
+CASES = (("Malay", 64), ("Yoruba", 128))
 FIXED_DECAYS = {1: "0,0.5", 4: "0.1,0.5,1.5", 12: "0.75,1.5,3"}
 RELEASED_EPOCHS = (3, 4, 5, 6, 8)
 
@@ -30,7 +31,7 @@ def run(bench: Bench) -> list[Figure]:
 
 def _case(bench: Bench, language: str, width: int) -> list[Figure]:
     name, title = f"repeats-{language.lower()}-{width}", f"{language}, width {width}"
-    texts = split(bench.data / TEXTS[language], 10_000 if bench.quick else 100_000)
+    texts = split(bench.data / TEXTS[language], 10_000 if bench.quick else TRAIN_BYTES[language])
     study = Study(bench.scratch / name, *texts, model=MODELS[width])
     default, fixed = {}, {}
     for epochs, decays in FIXED_DECAYS.items():

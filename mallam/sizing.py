@@ -15,6 +15,7 @@ EVIDENCE = (
     "ones have not been measured: `mallam sweep --vary train.steps=A,B` checks yours."
 )
 _BYTES_A_TOKEN = 4
+_LEAST_STEPS_AN_EPOCH = 40  # with only a few, a small text is learnt less well and memorised sooner
 # What a core trains of the CPU model in about six minutes.
 _TOKENS_A_CORE = {"bf16": 800_000, "fp32": 400_000}
 # Preset, parameters, and the bytes of GPU memory that training it needs in all.
@@ -68,6 +69,7 @@ def first_run(text_bytes: int, machine: Machine) -> dict[str, Any]:
         busy_cores = min(machine.cores, 2 * workers)  # more threads do not speed up so narrow a model
         model, wanted = "small", _TOKENS_A_CORE["bf16" if machine.has_bf16 else "fp32"] * busy_cores
         vocabulary, context, batch = 4096, 256, 8 * workers
+    batch = min(batch, workers * max(1, text_bytes // (_BYTES_A_TOKEN * context * _LEAST_STEPS_AN_EPOCH * workers)))
     steps = max(int(float(f"{min(wanted, available) / (context * batch):.2g}")), 50)
     train = {"steps": steps, "global_batch": batch, "workers": workers, "precision": "fastest"}
     return {

@@ -13,8 +13,8 @@ DECAY_SHARE = 0.4
 USUAL_WEIGHT_DECAY = 0.1
 _EMBEDDING_LR_RATIO = 4.0
 # Checkpoints record `weight_decay: auto` by that name, so a rule with other constants needs another name.
-_DECAY_A_REPEAT, _MOST_REPEATS = 0.12, 15
-_LEAST_MEMORY_EPOCHS, _LEAST_MEMORY_STEPS = 0.25, 30
+_DECAY_A_REPEAT, _MOST_REPEATS, _LEAST_MEMORY_EPOCHS = 0.12, 15, 0.25
+_SHORT_EPOCH_STEPS, _SHORTEST_EPOCH_STEPS = 30, 5
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,11 @@ class Recipe:
         """
         if self.weight_decay != "auto":
             return self.weight_decay
-        rise = _DECAY_A_REPEAT * min(epochs - 1, _MOST_REPEATS) * math.sqrt(parameters / unique_tokens)
-        least_memory = max(_LEAST_MEMORY_STEPS, _LEAST_MEMORY_EPOCHS * unique_tokens / step_tokens)
+        epoch_steps = unique_tokens / step_tokens
+        # Where an epoch is only a few steps, each step holds much of the text, and must decay more.
+        shortness = _SHORT_EPOCH_STEPS / min(max(epoch_steps, _SHORTEST_EPOCH_STEPS), _SHORT_EPOCH_STEPS)
+        rise = _DECAY_A_REPEAT * min(epochs - 1, _MOST_REPEATS) * math.sqrt(shortness * parameters / unique_tokens)
+        least_memory = max(_SHORT_EPOCH_STEPS / shortness, _LEAST_MEMORY_EPOCHS * epoch_steps)
         return max(USUAL_WEIGHT_DECAY, min(USUAL_WEIGHT_DECAY + rise, 1 / (self.lr * least_memory)))
 
     def _late_line(self, step: int) -> float:

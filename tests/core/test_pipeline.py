@@ -213,6 +213,11 @@ def test_init_makes_a_source_of_each_table_and_of_each_other_folder(tmp_path, cl
     assert "does not exist" in cli("init", tmp_path / "other", "--data", tmp_path / "none", status=2).stderr
 
 
+def test_a_small_text_gets_small_batches_and_twelve_epochs():
+    train = first_run(200_000, Machine(2))["train"]
+    assert (train["global_batch"], train["steps"]) == (4, 590)
+
+
 def test_cores_without_bf16_get_half_the_tokens_and_the_machine_is_read_as_torch_reads_it():
     import torch
 

@@ -76,9 +76,13 @@ def test_weight_decay_is_the_usual_one_in_a_first_pass_and_rises_with_repeats():
     assert decay(4, unique_tokens=1e8) == pytest.approx(1.294, abs=1e-3)
 
 
-def test_weight_decay_leaves_the_weights_a_quarter_of_an_epoch_and_30_steps_of_memory():
-    assert 1 / (0.003 * decay(16, step_tokens=250_000, lr=0.003)) == pytest.approx(4000 / 4)
-    assert 1 / (0.003 * decay(16, unique_tokens=1e6, lr=0.003)) == pytest.approx(30)
+@pytest.mark.parametrize(("epoch_steps", "memory"), [(4000, 1000), (100, 30), (10, 10), (1, 5)])
+def test_weight_decay_leaves_the_weights_some_steps_of_memory(epoch_steps, memory):
+    assert 1 / (0.01 * decay(16, 1e6, 1e6 / epoch_steps, lr=0.01)) == pytest.approx(memory)
+
+
+def test_weight_decay_rises_faster_where_an_epoch_is_a_few_steps():
+    assert decay(4, step_tokens=1e9 / 7.5) - 0.1 == pytest.approx(2 * (decay(4) - 0.1))
 
 
 def test_a_stated_weight_decay_and_a_continued_models_do_not_rise():
