@@ -41,7 +41,9 @@ def with_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str
 
 def save_config(config: RunConfig) -> None:
     path = config.run_dir / SAVED_CONFIG
-    text = yaml_files.dump(config.model_dump(mode="json", by_alias=True))
+    # Stated, these would count as changes to a run that began under their earlier defaults.
+    unstated = {"weight_decay", "embedding_lr_ratio"} - config.train.model_fields_set
+    text = yaml_files.dump(config.model_dump(mode="json", by_alias=True, exclude={"train": unstated}))
     if not path.exists() or path.read_text(encoding="utf-8") != text:
         write_text(path, text)
 

@@ -156,6 +156,7 @@ def training_settings(train: TrainConfig, finetune: FinetuneConfig, sequences: i
         "global_batch": batch,
         "steps": finetune.steps or math.ceil(finetune.epochs * sequences / batch),
         "lr": finetune.lr,
+        "embedding_lr_ratio": 1.0,
         "warmup_steps": finetune.warmup_steps,
     }
     if finetune.context:  # what fitted at pretraining's length may not fit at this one

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from mallam.config import load_config
+from mallam.config.load import SAVED_CONFIG, save_config
 from mallam.config.train import ModelConfig, TrainConfig
 from mallam.pretrain.checkpoints import find_checkpoint
 from mallam.pretrain.resume import Resume
@@ -28,6 +29,8 @@ def half_trained(tmp_path, fork_server):
 
 def test_a_run_of_the_first_release_goes_on_with_its_losses_whatever_a_later_one_would_choose(half_trained):
     run, expected = half_trained, json.loads((half_trained.dir / "expected.json").read_text())
+    save_config(run.config)
+    assert not Resume(load_config(run.dir / SAVED_CONFIG), find_checkpoint(run.dir)).changes
     run.train(("as_a_later_release",), ("killed_once_at", 14, 1))
     assert [row["lr"] for row in run.rows] == expected["rates"]
     assert run.losses == pytest.approx(expected["losses"], abs=1e-5)
