@@ -71,11 +71,16 @@ def standard_code(code: str) -> str | None:
     return JAWI if (tag.language, tag.script) == ("ms", "Arab") else _SYNONYMS.get(tag.language or "", tag.language)
 
 
+def label_of(code: str) -> str:
+    """A user's own name for a language that has no code stays as it is."""
+    return standard_code(code) or code
+
+
 def check_keep_list(place: str, languages: Iterable[str], taught: Iterable[str]) -> None:
     """Refuses what is no language's code, and warns of a language that cannot be told from others."""
-    taught = {standard_code(code) or code for code in taught}
+    taught = {label_of(code) for code in taught}
     for language in languages:
-        code = standard_code(language) or language
+        code = label_of(language)
         if code in {*detectable(), *taught, UNKNOWN, CODE, JAWI}:
             continue
         teach = f"give a sample of its text: --language-sample {language}=FILE, or clean.language_samples"

@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
+from .allocator import return_freed_memory
 from .console import Progress
 from .executor import Executor
 from .files import atomic_file, digest_of
@@ -99,16 +100,22 @@ class Runner:
         self._scratches = self.lease.folder / ".scratch"
         shutil.rmtree(self._scratches, ignore_errors=True)
         self._stack.callback(self._remove_scratch)
+        self._workers = self._stack.enter_context(contextlib.ExitStack())
         return self
 
     def __exit__(self, *failure: Any) -> None:
         if failure[0] is None:
             shutil.rmtree(self.lease.folder / _SAVED, ignore_errors=True)
         self._stack.__exit__(*failure)
+        return_freed_memory()
 
     @cached_property
     def executor(self) -> Executor:
-        return self._stack.enter_context(self._unopened_executor)
+        return self._workers.enter_context(self._unopened_executor)
+
+    def stop_workers(self) -> None:
+        """Frees their memory, for a stage that does the rest of its work in this process."""
+        self._workers.close()
 
     @cached_property
     def scratch(self) -> Path:

@@ -21,7 +21,7 @@ from mallam.shards import open_shards
 from mallam.shards.side_tables import side_tables
 from mallam.stage import Job, Runner
 
-from .pack_workers import Packer
+from .pack_workers import WindowEncoder
 from .windows import Window, windows
 
 Hashes = npt.NDArray[np.uint64]
@@ -52,10 +52,12 @@ class _Chunks(NamedTuple):
     """A row of MinHash values, mixed with the id: a chunk shares one with an edited version of itself."""
 
 
-def find_additions(runner: Runner, source: Input, packed: Sequence[str], packer: Packer, context: int) -> Additions:
+def find_additions(
+    runner: Runner, source: Input, packed: Sequence[str], encoder: WindowEncoder, context: int
+) -> Additions:
     """Compares a source with the shards of the names `packed`. An edited document is not a new one."""
     old = _joined([chunks for name in packed for chunks in _stored_chunks(runner.lease.folder, name, context)])
-    job = Job(source.name, partial(_window_chunks, packer, context), windows(source))
+    job = Job(source.name, partial(_window_chunks, encoder, context), windows(source))
     by_window = [chunks for _, chunks in runner.map("finding new text", [job], source.size)]
     now = _joined(by_window)
     is_gone = ~np.isin(old.hashes, now.hashes)
@@ -66,8 +68,8 @@ def find_additions(runner: Runner, source: Input, packed: Sequence[str], packer:
     return Additions(np.split(is_new, stops)[:-1], len(np.unique(old.ids[is_gone])))
 
 
-def _window_chunks(packer: Packer, context: int, window: Window) -> _Chunks:
-    encoded = (packer.encode(table, {}) for table, _ in window.tables())
+def _window_chunks(encoder: WindowEncoder, context: int, window: Window) -> _Chunks:
+    encoded = (encoder.encode(table, {}) for table, _ in window.tables())
     return _joined([_chunks(each.tokens, each.lengths, 0 * each.lengths, each.ids, context) for each in encoded])
 
 

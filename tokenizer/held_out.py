@@ -55,7 +55,7 @@ class Rule:
 
 
 class Candidates(NamedTuple):
-    """A source to choose from."""
+    """A source's documents, before some are held out."""
 
     source: Input
     windows: Callable[[], Iterable[Window]]

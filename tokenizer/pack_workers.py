@@ -1,4 +1,4 @@
-"""The work of `pack`: holds documents out, encodes the windows in the workers, and writes their shards."""
+"""What `pack` has its workers do: encode a window (some 50 MB of a source), and write its shards."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from mallam.lease import Lease
 from mallam.manifest import Fingerprint
 from mallam.output import Output, Part
 from mallam.shards import Encoded
-from mallam.shards.catalog import HELD_OUT_TEXTS, SHARDS, Vocabulary
+from mallam.shards.catalog import HELD_OUT_TEXTS, SHARDS, TRAIN, Vocabulary
 from mallam.shards.writer import commit_folder, commit_source, held_out_part, train_part
 from mallam.stage import Job, Runner, Sink
 
@@ -32,7 +32,7 @@ class _HeldOutPiece(NamedTuple):
 
 
 class _Tokens(NamedTuple):
-    """An encoded window or, by language, the encoded `held_out` documents."""
+    """An encoded window, under the key TRAIN, or, by language, the encoded `held_out` documents."""
 
     documents: dict[str, Encoded]
     window: int
@@ -41,7 +41,7 @@ class _Tokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packer:
+class WindowEncoder:
     """Encodes pieces in a worker, and notes whether gigatoken was used (`fast`) or should not be (`doubt`)."""
 
     tokenizer: Path
@@ -61,7 +61,7 @@ class Packer:
             encoded.append(self.encode(_with_repeats(training, self.repeat_quality), notes))
             notes["repeated"] += int(encoded[-1].lengths[len(training) :].sum())
             notes["skipped"] += skipped
-        return _Tokens({"": Encoded.joined(encoded)}, piece.number, None, notes)
+        return _Tokens({TRAIN: Encoded.joined(encoded)}, piece.number, None, notes)
 
     def encode(self, table: pa.Table, notes: dict[str, Any]) -> Encoded:
         encoder = encoder_for(self.tokenizer, self.tokenizer_digest)
@@ -81,7 +81,7 @@ def _with_repeats(table: pa.Table, repeat_quality: Mapping[float, int]) -> pa.Ta
 
 
 class ShardSink(Sink):
-    """Takes what a `Packer` returns. The runner calls `store` with it in the same worker, which writes the shards."""
+    """Writes the shards of what a `WindowEncoder` returns. The runner calls `store` in the same worker."""
 
     def __init__(self, folder: Path, settings: PackConfig, vocabulary: Vocabulary) -> None:
         super().__init__(folder, SHARDS)
@@ -97,7 +97,7 @@ class ShardSink(Sink):
 
 def _write_shards(settings: PackConfig, vocabulary: Vocabulary, tokens: _Tokens, number: int, scratch: Path) -> Part:
     if tokens.held_out is None:
-        part = train_part(scratch, tokens.window, tokens.documents[""], vocabulary, settings)
+        part = train_part(scratch, tokens.window, tokens.documents[TRAIN], vocabulary, settings)
     else:
         (scratch / HELD_OUT_TEXTS).parent.mkdir(exist_ok=True)
         write_parquet(tokens.held_out.select(["id", "lang", "text"]), scratch / HELD_OUT_TEXTS)
@@ -105,23 +105,23 @@ def _write_shards(settings: PackConfig, vocabulary: Vocabulary, tokens: _Tokens,
     return replace(part, details={**part.details, **tokens.notes})
 
 
-def pack_sources(runner: Runner, sources: Sequence[Candidates], packer: Packer) -> None:
+def pack_sources(runner: Runner, sources: Sequence[Candidates], encoder: WindowEncoder) -> None:
     """Writes the parts of the opened sources. If any check doubts gigatoken, nothing that it encoded is kept."""
     held_out, total = choose(runner, sources), total_size(each.source for each in sources)
-    runner.write("packing", _jobs(sources, held_out, packer), total)
+    runner.write("packing", _jobs(sources, held_out, encoder), total)
     parts = [(output, key, part.details) for output in runner.outputs.values() for key, part in output.parts.items()]
     if doubt := next((notes["doubt"] for _, _, notes in parts if notes.get("doubt")), None):
         warn(f"Encoded with `tokenizers`, which is slower, and not with gigatoken: {doubt}.")
         for output, key, notes in parts:
             if notes.get("fast"):
                 del output.parts[key]
-        runner.write("packing again", _jobs(sources, held_out, replace(packer, allow_fast=False)), total)
+        runner.write("packing again", _jobs(sources, held_out, replace(encoder, allow_fast=False)), total)
 
 
-def _jobs(sources: Iterable[Candidates], held_out: Mapping[str, HeldOut], packer: Packer) -> Iterator[Job]:
+def _jobs(sources: Iterable[Candidates], held_out: Mapping[str, HeldOut], encoder: WindowEncoder) -> Iterator[Job]:
     for each in sources:
         name = each.source.name
         rule, documents, _ = held_out[name]
-        yield Job(name, partial(packer, rule), each.windows())
+        yield Job(name, partial(encoder, rule), each.windows())
         if documents:  # numbered apart from the windows, whose count is not known yet
-            yield Job(name, partial(packer, rule), [_HeldOutPiece(documents)], first=-1)
+            yield Job(name, partial(encoder, rule), [_HeldOutPiece(documents)], first=-1)

@@ -47,7 +47,7 @@ def sampling_rates(sizes: Mapping[str, int], budget: int, temperature: float) ->
 def draw_sample(
     runner: Runner, inputs: Sequence[Input], held_out: Mapping[str, HeldOut], settings: TokenizerConfig
 ) -> dict[str, list[str]]:
-    """Returns passages by language."""
+    """Returns passages by language. It is the workers' last pass."""
     sizes = sum((each.language_bytes for each in held_out.values()), Counter[str]())
     if not sizes:
         raise UserError("There is no text to train a tokenizer on. Check the sources and what was dropped.")
@@ -60,6 +60,7 @@ def draw_sample(
     for _, drawn in runner.map("sampling", jobs, total_size(inputs)):
         for language, texts in drawn.items():
             sample.setdefault(language, []).extend(texts)
+    runner.stop_workers()
     return dict(sorted(sample.items()))
 
 

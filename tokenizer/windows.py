@@ -1,4 +1,4 @@
-"""A source's pieces in windows: the unit in which the tokenizer samples text and `pack` fills shards."""
+"""A source's pieces in windows of some 50 MB: the unit in which the tokenizer samples text and `pack` fills shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

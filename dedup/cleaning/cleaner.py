@@ -1,4 +1,4 @@
-"""The rules in their order, and what they learn from a sample of the corpus. This is all that a worker does."""
+"""The rules in their order. This is all that a worker does."""
 
 import functools
 import json
@@ -12,23 +12,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
-import xxhash
 from numpy.typing import NDArray
 
 from mallam.config.data import CleanConfig, Profile
 from mallam.documents import DROPPED_SCHEMA, SCHEMA, with_column
-from mallam.languages import CODE, standard_code
+from mallam.languages import CODE, label_of
 from mallam.redaction import Redactor, compiled
 
 from . import filters
-from .boilerplate import NO_PAGES, Pages, Removal, Repeated, learn_repeated, script_notices, thinned
+from .boilerplate import Pages, Removal, Repeated, learn_repeated, script_notices
 from .contamination import Questions
 from .draft import Draft, apply_function
 from .functions import Function, NamedFunction
 from .languages import Guess, KeepList, Taught, WordCounts, identify, learn_neighbours, word_counts
+from .learning import Learnt, Sample
 from .measuring import MARKUP, PERSONAL_DATA, Lexicon, Measures, hashed, measure, word_list
 from .notices import Notices
-from .quality import Scorer, learn_scorer
+from .quality import learn_scorer
 from .repairs import repair
 from .samples import read_sample
 from .tally import REMOVED_LINES, Tally
@@ -36,9 +36,6 @@ from .tally import REMOVED_LINES, Tally
 # The working memory is some ten times a slice's text, and a kilobyte for each of its rows.
 _SLICE_BYTES, _ROW_BYTES = 6 << 20, 200
 _SMALL_INPUT_BYTES = 200_000_000
-_TEXTS_A_SOURCE, _TEXTS_IN_ALL, _TEXT_CHARACTERS = 1200, 4000, 4000
-_TEXT_COLUMNS = ["text", "source", "url", "messages"]
-_NO_TEXTS = SCHEMA.empty_table().select(_TEXT_COLUMNS).append_column("page", pa.array([], pa.uint64()))
 
 
 class Cleaned(NamedTuple):
@@ -46,40 +43,6 @@ class Cleaned(NamedTuple):
     dropped: pa.Table
     """As they came in, apart from redaction, with their language, quality, reason and detail."""
     tally: Tally
-
-
-class Sample(NamedTuple):
-    """The documents with the lowest hashes, which are the same however the corpus is cut into pieces."""
-
-    pages: pa.Table = NO_PAGES
-    """Many, as the keys of their lines, for boilerplate."""
-    texts: pa.Table = _NO_TEXTS
-    """Fewer, as text, for languages and quality."""
-
-    @classmethod
-    def merged(cls, samples: Iterable[Self]) -> Self:
-        pages, texts = [NO_PAGES], [_NO_TEXTS]
-        for sample in samples:
-            for tables, table, thin in ((pages, sample.pages, thinned), (texts, sample.texts, _thinned_texts)):
-                tables.append(table)
-                if sum(map(len, tables)) > 2 * len(tables[0]) + 10_000 or len(tables) > 500:
-                    tables[:] = [thin(pa.concat_tables(tables))]
-        return cls(thinned(pa.concat_tables(pages)), _thinned_texts(pa.concat_tables(texts)))
-
-
-@dataclass(frozen=True)
-class Learnt:
-    """What the rules learnt from a sample of the whole corpus."""
-
-    repeated: Repeated = field(default_factory=Repeated)
-    neighbours: Sequence[WordCounts] = ()
-    scorer: Scorer = field(default_factory=Scorer)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        scorer = self.scorer
-        parts = [self.repeated, self.neighbours, list(scorer.models.items()), scorer.main, scorer.strict]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=np.ndarray.tolist).encode())
 
 
 @dataclass(frozen=True)
@@ -109,7 +72,7 @@ class Cleaner:
         _strip_patterns(settings)
         questions = Questions(settings.benchmarks, settings.benchmark_words) if settings.benchmarks else None
         samples = {
-            standard_code(code) or code: word_counts(measure(read_sample(path)).hashes)
+            label_of(code): word_counts(measure(read_sample(path)).hashes)
             for code, path in settings.language_samples.items()
         }
         return cls(settings, questions, given, samples)
@@ -120,8 +83,7 @@ class Cleaner:
 
     def sample(self, documents: pa.Table) -> Sample:
         """The first pass over one piece of a source."""
-        pages, texts = Sample.merged(map(_sample, _slices(documents) if self.profile != "code" else ()))
-        return Sample(pages, with_column(texts, "text", _openings(texts["text"].combine_chunks())))
+        return Sample.of(_slices(documents) if self.profile != "code" else ())
 
     def learn(self, samples: Iterable[Sample]) -> Learnt:
         """Learns from the samples of every piece of every source."""
@@ -134,7 +96,7 @@ class Cleaner:
         measures = measure(texts)
         guesses = identify(texts, measures)
         neighbours = learn_neighbours(self.language_samples, guesses, measures) if self.language_samples else []
-        Taught(self.language_samples, neighbours, self.settings.language_words).relabel(guesses, measures)
+        self._taught(neighbours).relabel(guesses, measures)
         sources = np.array([*documents["source"].fill_null("").to_pylist(), *[""] * len(good)], str)
         is_good = np.arange(len(texts)) >= len(documents)
         return Learnt(repeated, neighbours, learn_scorer(measures, _labels(guesses), sources, is_good))
@@ -164,6 +126,9 @@ class Cleaner:
         redactions = self._redact(draft, measure(draft.texts) if self.functions else measures)
         tally = replace(draft.tally(measures.script), redactions=redactions, removed=removed, min_quality=min_quality)
         return Cleaned(draft.table.filter(draft.kept), self._dropped(documents, draft), tally)
+
+    def _taught(self, neighbours: Sequence[WordCounts]) -> Taught:
+        return Taught(self.language_samples, neighbours, self.settings.language_words)
 
     def _applies(self, rule: str) -> bool:
         """Whether a rule that is meant for natural language is on."""
@@ -215,9 +180,7 @@ class Cleaner:
         guesses: list[Guess] = [(CODE,)] * len(draft.table)
         if self.profile != "code":
             guesses = identify(draft.texts, measures)
-            Taught(self.language_samples, self.learnt.neighbours, self.settings.language_words).relabel(
-                guesses, measures
-            )
+            self._taught(self.learnt.neighbours).relabel(guesses, measures)
         labels, given = pa.array([guess[0] for guess in guesses], pa.string()), draft.table["lang"].chunk(0)
         rows = pc.indices_nonzero(pc.not_equal(given, labels)).to_pylist()
         others = zip(rows, draft.values("meta", rows), draft.values("lang", rows), strict=True)
@@ -238,7 +201,7 @@ class Cleaner:
         self, draft: Draft, measures: Measures, guesses: list[Guess], source: str
     ) -> Iterator[filters.Finding]:
         if self.languages:
-            taught = [*self.language_samples, *(standard_code(code) or code for code in self.settings.language_words)]
+            taught = [*self.language_samples, *map(label_of, self.settings.language_words)]
             keep_list, texts = KeepList(self.languages, taught, self.learnt.scorer.main.get(source)), draft.texts
             for row, guess in enumerate(guesses):
                 if not keep_list.keeps(guess, measures.script.item(row), texts, row):
@@ -248,7 +211,7 @@ class Cleaner:
         """Sets `quality`, and drops prose that is under the limit, which it returns. Threads and chats stay."""
         if self.profile == "code":
             return None
-        scorer, wanted = self.learnt.scorer, [standard_code(code) or code for code in self.languages]
+        scorer, wanted = self.learnt.scorer, [label_of(code) for code in self.languages]
         scores = scorer.scores(measures, _labels(guesses), source, wanted)
         draft.table = with_column(draft.table, "quality", pa.array(scores))
         if self.profile != "prose" or not self._applies("low_quality"):
@@ -290,31 +253,6 @@ def _slices(documents: pa.Table) -> Iterator[pa.Table]:
     starts = np.flatnonzero(np.diff(np.cumsum(weights) // _SLICE_BYTES, prepend=-1)).tolist()
     for start, stop in zip(starts, [*starts[1:], len(documents)], strict=False):
         yield documents.slice(start, stop - start)
-
-
-def _sample(documents: pa.Table) -> Sample:
-    pages = Pages(documents).sample()
-    texts = documents.select(_TEXT_COLUMNS).append_column("page", pages["page"])
-    has_chats = texts["messages"].null_count < len(texts)
-    return Sample(pages, texts.filter(texts["messages"].is_null()) if has_chats else texts)
-
-
-def _openings(texts: pa.Array) -> pa.Array:
-    is_long = pc.greater(pc.binary_length(texts), _TEXT_CHARACTERS)
-    return pc.replace_with_mask(texts, is_long, pc.utf8_slice_codeunits(texts.filter(is_long), 0, _TEXT_CHARACTERS))
-
-
-def _thinned_texts(texts: pa.Table) -> pa.Table:
-    """Each source's first text by hash, then each one's second, and so on. Exact copies count once."""
-    names = texts["source"].fill_null("").combine_chunks().dictionary_encode()
-    sources = pc.rank(names.dictionary).to_numpy().astype(np.int64)[names.indices.to_numpy()]
-    order = np.lexsort((texts["page"].to_numpy(), sources))
-    sources, pages = sources[order], texts["page"].to_numpy()[order]
-    is_new = (np.diff(sources, prepend=-1) != 0) | (np.diff(pages, prepend=pages[:1]) != 0)
-    order, sources, pages = order[is_new], sources[is_new], pages[is_new]
-    ranks = np.arange(len(order)) - np.searchsorted(sources, sources)
-    chosen = np.argsort(ranks, kind="stable")[:_TEXTS_IN_ALL]
-    return texts.take(order[chosen[ranks[chosen] < _TEXTS_A_SOURCE]])
 
 
 def _commonest_lines(removal: Removal, redactor: Redactor) -> dict[str, list[Any]]:

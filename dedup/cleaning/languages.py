@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mallam.languages import CODE, JAWI, UNKNOWN, detect, detectable, standard_code
+from mallam.languages import CODE, JAWI, UNKNOWN, detect, detectable, label_of
 
 from .measuring import NUMBER, SCRIPTS, WORD, Lexicon, Measures, hashed, word_list
 
@@ -112,7 +112,7 @@ class Taught:
     def __init__(
         self, samples: Mapping[str, WordCounts], neighbours: Sequence[WordCounts], words: Mapping[str, Sequence[str]]
     ) -> None:
-        self._sampled, self._listed = list(samples), [standard_code(code) or code for code in words]
+        self._sampled, self._listed = list(samples), list(map(label_of, words))
         self._lists = Lexicon([hashed(each) for each in words.values()])
         profiles = [*samples.values(), *neighbours]
         self._odds = Lexicon([{key: round(4 * math.log(1 + n / _RAREST)) for key, n in p.items()} for p in profiles])
@@ -194,7 +194,7 @@ class KeepList:
 
     def __init__(self, codes: Sequence[str], taught: Collection[str], main: tuple[str, int] | None) -> None:
         """`main` is the commonest label and script of the source."""
-        self.codes = {standard_code(code) or code for code in codes}
+        self.codes = {label_of(code) for code in codes}
         self._wanted = {CODE, *self.codes, *(other for code in self.codes for other in _MISTAKEN_FOR.get(code, ()))}
         self._unsure = sorted(self.codes - _WELL_KNOWN - {*taught, CODE})
         self._unrecognised = any(code not in detectable() and code != UNKNOWN for code in self._unsure)

@@ -31,7 +31,8 @@ from .tally import MIN_DOCUMENTS_TO_COUNT, Tally, print_tallies
 if TYPE_CHECKING:
     from mallam.sinks import Result
 
-    from .cleaner import Cleaner, Learnt
+    from .cleaner import Cleaner
+    from .learning import Learnt
 
 _LEARNT = "what clean learnt from all sources"
 _LEARNT_FOLDER = ".learnt"

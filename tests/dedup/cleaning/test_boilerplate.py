@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mallam.config.data import CleanConfig
-from mallam.dedup.cleaning import boilerplate, cleaner
+from mallam.dedup.cleaning import boilerplate, cleaner, learning
 from mallam.documents import from_rows
 from mallam.errors import UserError
 
@@ -66,14 +66,14 @@ def test_without_addresses_only_a_label_on_many_documents_goes():
 def test_the_sample_is_bounded_and_the_same_however_the_documents_are_cut(monkeypatch):
     for name, value in {"_PAGES_A_SITE": 20, "_PAGES_OF_SITES": 50, "_PAGES_OF_ANY_SITE": 10}.items():
         monkeypatch.setattr(boilerplate, name, value)
-    monkeypatch.setattr(cleaner, "_TEXTS_IN_ALL", 120)
+    monkeypatch.setattr(learning, "_TEXTS_IN_ALL", 120)
     rows = [
         row for host in "abcd" for row in site(f"{host}.test", [f"Menu\n{article(f'{host}{n}')}" for n in range(100)])
     ]
     random.Random(0).shuffle(rows)
     table, rules = from_rows(row | {"source": row["url"][8]} for row in rows), cleaner.Cleaner.of(CleanConfig())
     cuts = [[rules.sample(table.slice(start, size)) for start in range(0, 400, size)] for size in (400, 33, 7)]
-    samples = [cleaner.Sample.merged(cut) for cut in cuts]
+    samples = [learning.Sample.merged(cut) for cut in cuts]
     assert (len(samples[0].pages), len(samples[0].texts)) == (50, 120)
     assert samples[0] == samples[1] == samples[2]
     assert len({rules.learn(cut).digest for cut in cuts}) == 1
