@@ -97,7 +97,10 @@ def sentence(event: Row) -> str | None:
         case "tasks":
             return f"Step {step:,}: {task_scores(event) or 'no question fits the context'}."
         case "cap" if event["last_step"] < event["steps"]:
-            return f"The cap allows {event['last_step']:,} of the {event['steps']:,} steps, so the rate decays by then."
+            return (
+                f"The cap allows {event['last_step']:,} of the {event['steps']:,} steps, so the rate decays and the "
+                "run ends by then. To train further, raise train.max_hours or train.max_cost."
+            )
         case "cap":
             return f"The cap now allows all {event['steps']:,} steps."
         case "profile":

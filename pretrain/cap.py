@@ -15,6 +15,7 @@ from .plan.cost import held_spans, seconds_left, spending
 _STEPS_TIMED, _LEAST_STEPS_TIMED = 32, 8
 _SHARE_PLANNED = 0.95  # of the time that is left, so that a small delay does not move the end again
 _WORTH_LENGTHENING = 1.1
+_SPARE_STEPS = 2  # the monitor stops the run one slow step before the cap, and the schedule must end before that
 
 
 def ending_at(recipe: Recipe, last_step: int | None) -> Recipe:
@@ -47,4 +48,4 @@ class CapClock:
         """Infinite without a cap, or until enough steps have been timed."""
         if len(self.step_seconds) < _LEAST_STEPS_TIMED:
             return math.inf
-        return max(0.0, self._deadline - time.monotonic() - reserve_s) / median(self.step_seconds)
+        return max(0.0, (self._deadline - time.monotonic() - reserve_s) / median(self.step_seconds) - _SPARE_STEPS)

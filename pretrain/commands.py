@@ -50,20 +50,17 @@ def stop(
     from mallam.files import write_text
     from mallam.lease import seems_held
 
-    from .launch.monitor import stop_file
+    from .launch.monitor import STOP
 
     base = run_config(config, overrides).run_dir
-    live = [
-        run_dir
-        for run_dir in (base, base / "finetune", *base.glob("sweep/trial-*"))
-        if seems_held(runlog.folder(run_dir))
-    ]
+    leased = (runlog.folder(base), runlog.folder(base / "finetune"), base / "sweep")
+    live = [folder for folder in leased if seems_held(folder)]
     if not live:
         say(f"Nothing is training in {base}.")
-    for run_dir in live:
-        write_text(stop_file(run_dir), "")
-        say(f"Asked {run_dir} to save and stop.")
-    while wait and any(seems_held(runlog.folder(run_dir)) for run_dir in live):
+    for folder in live:
+        write_text(folder / STOP, "")
+        say(f"Asked {folder} to save and stop.")
+    while wait and any(map(seems_held, live)):
         time.sleep(0.2)
 
 

@@ -31,12 +31,6 @@ from .recovery.spikes import Guard, Rollback, as_ranges, first_untouched, lr_fac
 from .resume import Resume, State, config_record, ramp_between, recipe_values
 from .saver import Saver, load_share
 
-_CAP_KEYS = {"train.max_hours", "train.max_cost", "train.price_per_gpu_hour", "train.steps"}
-_ENDED_BY_CAP = (
-    "That is as far as train.max_hours or train.max_cost allows. `mallam eval` and `mallam export` take the model as "
-    "it is. To train further, raise the cap."
-)
-
 
 def run_rank(job: Job, rank: RankState) -> Outcome:
     """Runs one rank's part of one attempt."""
@@ -65,11 +59,11 @@ def train(run: "Trainer") -> Outcome:
             if state.guard.is_spiking(settings.spikes):
                 saver.wait()
                 return run.roll_back(state)
-            end_moved, is_last = requests.last_step != run.schedule(state).steps, step == requests.last_step
-            if end_moved:
+            if requests.last_step != run.schedule(state).steps:
                 state = run.move_end(state, requests.last_step)
+            is_last = step == requests.last_step
             state = scorer.heldout_if_due(state, is_last)
-            if reason := saver.reason_to_save(state, requests, end_moved):
+            if reason := saver.reason_to_save(state, requests):
                 saver.save_in_background(state, reason)
             if requests.stop:
                 break
@@ -77,7 +71,7 @@ def train(run: "Trainer") -> Outcome:
     saver.wait()
     if state.step < run.schedule(state).steps:
         return Outcome("evicted", "A worker was told to stop.")
-    return Outcome("done") if state.step >= settings.steps else Outcome("budget", _ENDED_BY_CAP)
+    return Outcome("done")
 
 
 class Trainer:
@@ -114,7 +108,7 @@ class Trainer:
         self._clock = CapClock(config, group.size) if group.leads else None
         self._log_start(checkpoint, load_s)
         if loaded:
-            self.first_state = self._reconsidered(state, *loaded)
+            self.first_state = self._reconsidered(state, loaded[1].cap_changed)
         rank.enter("compiling")
         self._logger.restart_clock()
 
@@ -191,9 +185,8 @@ class Trainer:
         left = self._clock.steps_left(reserve_s=self.saver.seconds + sum(self.scorer.seconds.values()))
         return choose_last_step(self._full_schedule, state.step, self.schedule(state).steps, left, cap_changed)
 
-    def _reconsidered(self, state: State, checkpoint: Checkpoint, resume: Resume) -> State:
+    def _reconsidered(self, state: State, cap_changed: bool) -> State:
         """The loaded state, with a best step to compare with, and with its end moved if the user changed a cap."""
-        cap_changed = bool(resume.changes.keys() & _CAP_KEYS) or checkpoint.manifest["reason"] == "fork"
         last_step = self.group.from_leader(lambda: self._last_step(state, cap_changed))
         if last_step > self.schedule(state).steps:
             state = self.move_end(state, last_step)

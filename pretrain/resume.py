@@ -38,6 +38,7 @@ RECIPE: dict[str, Any] = {
     "reduce_precision": "auto",
 }
 _SCHEDULE = ("schedule", "steps", "warmup_steps", "decay_steps", "final_lr_ratio")
+_DECIDE_THE_END = {"train.max_hours", "train.max_cost", "train.price_per_gpu_hour", "train.steps"}
 _LEAST_RAMP_STEPS = 10
 _PLACES = ("train.shards", "train.shard_cache")  # paths differ from host to host, and change nothing
 _REMEDY = "Set it back, or train in another run_dir."
@@ -110,6 +111,16 @@ class Resume:
         saved = saved | {f"train.{key}": value for key, value in self._recipe.items() if f"train.{key}" in values}
         self.changes = {k: [saved[k], now[k]] for k in now if k in saved and k in self._stated and saved[k] != now[k]}
         """The user's own changes, by dotted key: [old, new]."""
+
+    @property
+    def cap_changed(self) -> bool:
+        """Whether the end that a cap gave the run must be worked out again."""
+        return bool(self.changes.keys() & _DECIDE_THE_END) or self._manifest["reason"] == "fork"
+
+    def last_step(self) -> int:
+        """Where the run is finished: at `train.steps`, or where its rate has decayed under an unchanged cap."""
+        steps, capped = self.kept_config().train.steps, State.of(self._manifest).last_step
+        return steps if capped is None or self.cap_changed else min(steps, capped)
 
     def kept_config(self) -> RunConfig:
         """The config with the checkpoint's recipe and model, wherever the user has changed nothing."""

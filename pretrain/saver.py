@@ -68,7 +68,7 @@ class Saver:
         minutes, idle = self._config.checkpoint.every_minutes, not self._in_flight or self._in_flight.done()
         return idle and minutes is not None and time.monotonic() - self._last_began >= 60 * minutes
 
-    def reason_to_save(self, state: State, requests: Requests, end_moved: bool) -> str | None:
+    def reason_to_save(self, state: State, requests: Requests) -> str | None:
         if self._in_flight and self._in_flight.done():
             self.wait()  # a save that failed must stop training now, not at the next one
         settings = self._config.checkpoint
@@ -77,7 +77,6 @@ class Saver:
             "end": state.step >= requests.last_step,
             "notice": requests.stop,
             "minutes": requests.save,
-            "cap": end_moved,
             "best": state.best is not None and state.best.step == state.step,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)

@@ -38,7 +38,7 @@ def train(
     origin: str | None = None,
     profile: tuple[int, int] | None = None,
 ) -> None:
-    """Trains to `train.steps`, from wherever the run stands. Raises `Paused` if it is asked to end earlier."""
+    """Trains to `train.steps`, or as far as a cap allows. Raises `Paused` if it must stop before its rate decays."""
     run_stage("train", config, rollback_to=rollback_to, origin=origin, profile=profile)  # `check`, then `run`, below
 
 
@@ -91,7 +91,8 @@ def run(
         if changes := _changes_after_the_end(config, newest):
             raise UserError(
                 f"The run finished at step {newest.step:,}, so no step is left for this change: {changes}. Set it "
-                "back, raise train.steps, train in another run_dir, or start again with `mallam train --rollback-to 0`."
+                "back, raise train.steps (or the cap that ended it), train in another run_dir, or start again with "
+                "`mallam train --rollback-to 0`."
             )
     if rollback_to is not None or origin or why_outdated(config):
         launch(Task(config, profile), rollback_to, origin)
@@ -140,12 +141,12 @@ def _prepare(config: RunConfig, rollback_to: int | None, origin: str | None, lea
 
 
 def _steps(config: RunConfig, newest: Checkpoint) -> int:
-    return Resume(config, newest).kept_config().train.steps
+    return Resume(config, newest).last_step()
 
 
 def _changes_after_the_end(config: RunConfig, newest: Checkpoint) -> str | None:
     resume = Resume(config, newest)
-    if newest.step < (steps := resume.kept_config().train.steps):
+    if newest.step < (steps := resume.last_step()):
         return None
     if newest.step > steps:
         return f"train.steps is {steps:,}, and the run is already at step {newest.step:,}"

@@ -49,8 +49,9 @@ def _stages_in_backup(view: backup.View) -> list[dict[str, Any]]:
     """The stages' files are elsewhere, so this says only whether the backup holds their output."""
     parts = dict.fromkeys(pipeline.DATA_STAGES, "data") | {"export": "model"}
     stages, at_work = [], view.running
+    last_step = _last_step(runlog.read_events(view.config.run_dir), view.config.train.steps)
     for name in pipeline.stages_of(view.config):
-        trained = name == "train" and view.backup and view.backup["step"] >= view.config.train.steps
+        trained = name == "train" and view.backup and view.backup["step"] >= last_step
         if trained or parts.get(name, name) in view.parts:
             stages.append({"name": name, "state": "done", "reason": None})
         else:
@@ -94,14 +95,14 @@ def _training(config: RunConfig, running: bool, evaluated: bool) -> dict[str, An
     last, recent = rows[-1] if rows else {}, rows[-_RECENT_STEPS:]
     step = (last or start).get("step", 0)
     steps = start.get("steps", config.train.steps) if running else config.train.steps
-    measured, scored, cap = (_last(standing_events(events, kind), kind) for kind in ("heldout", "tasks", "cap"))
-    last_step = min(steps, cap["last_step"]) if cap and cap["last_step"] < cap["steps"] else steps
+    measured, scored = (_last(standing_events(events, kind), kind) for kind in ("heldout", "tasks"))
+    last_step = _last_step(events, steps)
     spent = next((event for event in reversed(events) if "hours" in event), {})
     checkpoint, verdict = last_checkpoint(events), current_verdict(config, events)
     state = _state(events, running)
     return {
         # A machine may be lost between its last save and its last event.
-        "state": "done" if state == "died" and checkpoint and checkpoint["step"] >= steps else state,
+        "state": "done" if state == "died" and checkpoint and checkpoint["step"] >= last_step else state,
         "message": None if running else _last(events[-1:], "exit").get("message"),
         "step": step,
         "steps": steps,
@@ -142,6 +143,12 @@ def _heldout(config: RunConfig, measured: runlog.Row, evaluated: bool) -> dict[s
 
 def _last(events: list[runlog.Row], kind: str) -> runlog.Row:
     return next((event for event in reversed(events) if event["event"] == kind), {})
+
+
+def _last_step(events: list[runlog.Row], steps: int) -> int:
+    """Where the run ends, which a cap may have moved."""
+    cap = _last(standing_events(events, "cap"), "cap")
+    return min(steps, int(cap["last_step"])) if cap and cap["last_step"] < cap["steps"] else steps
 
 
 def _state(events: list[runlog.Row], running: bool) -> str:

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 import yaml
@@ -26,6 +26,7 @@ from mallam.lease import Lease
 from mallam.options import ConfigOption, SetOption, run_config
 
 from .. import stage
+from ..launch.monitor import clearing_stop_file
 from ..outcomes import Paused
 from ..release.models import checkpoint_model, final_checkpoint
 from .compare import PAGE, Variant, compare_variants, learning_settings, print_comparison
@@ -76,7 +77,7 @@ def sweep(
     trials = plan_trials(base, config, set_ or [], vary, seeds)
     page = base.run_dir / FOLDER / PAGE
     _check(base, trials, text or (), page)
-    with Lease(page.parent):
+    with Lease(page.parent), clearing_stop_file(page.parent):
         for run in {trial.config.data_dir: trial.config for trial in trials}.values():
             if run.data_dir != base.data_dir:
                 _seed_data(run, [base, *(trial.config for trial in trials)])
@@ -84,11 +85,11 @@ def sweep(
         try:
             train_trials({trial.name: trial.config for trial in trials}, base, page.parent)
         except Paused as pause:
-            if pause.outcome == "budget" and len(finished := _finished(trials)) > 1:
-                _conclude(finished, base, text or (), page)
+            if pause.outcome == "budget" and len(_finished(trials)) > 1:
+                _conclude(trials, base, text or (), page)
             raise
         if finished := _finished(trials):
-            _conclude(finished, base, text or (), page)
+            _conclude(trials, base, text or (), page)
     if len(finished) < len(trials):
         raise RunError(f"{len(trials) - len(finished)} of {len(trials)} trials failed, and are not in the comparison.")
 
@@ -98,12 +99,17 @@ def _finished(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _conclude(trials: Sequence[Trial], base: RunConfig, files: Sequence[str], page: Path) -> None:
-    result = compare_variants(_variants(trials), base.eval, files)
+    finished = _finished(trials)
+    result = compare_variants(_variants(finished), base.eval, files)
     pipeline.comparison_page().write(result, page)
     write_text(page.with_suffix(".json"), json.dumps(result, indent=1))
     print_comparison(result)
-    best = next(trial for trial in trials if trial.label == result["variants"][0]["name"])
-    _print_advice(best, result["variants"][1:])
+    if unfinished := [trial.name for trial in trials if trial not in finished]:
+        say(f"Not finished, and so not compared: {'; '.join(unfinished)}.")
+    first, *others = result["variants"]
+    beaten = [row["total"]["is_worse"] and row["total"]["covers_seeds"] for row in others]
+    best = next(trial for trial in trials if trial.label == first["name"])
+    _print_advice(best, sure=bool(others) and all(beaten) and not unfinished)
     say(f"The page is {page}")
 
 
@@ -124,7 +130,8 @@ def plan_trials(base: RunConfig, path: Path | None, fixed: list[str], vary: Sequ
     for seed, (key, trial) in itertools.product(range(base.seed, base.seed + seeds), settings.items()):
         name = f"trial-{key[:8]}-seed-{seed}"
         wandb = trial.config.wandb.model_copy(update={"name": f"{trial.label} seed={seed}"})
-        own = {"seed": seed, "run_dir": folder / name, "wandb": wandb, "backup": None, "on_end": None}
+        export = trial.config.export.model_copy(update={"step": None})  # that is a step of the run, not of a trial
+        own = {"seed": seed, "run_dir": folder / name, "wandb": wandb, "export": export, "backup": None, "on_end": None}
         trials.append(replace(trial, config=trial.config.model_copy(update=own)))
     return trials
 
@@ -198,8 +205,7 @@ def _variants(trials: Sequence[Trial]) -> list[Variant]:
     return list(variants.values())
 
 
-def _print_advice(best: Trial, others: Sequence[dict[str, Any]]) -> None:
-    sure = others and all(row["total"]["is_worse"] and row["total"]["covers_seeds"] for row in others)
+def _print_advice(best: Trial, sure: bool) -> None:
     heading = "The best" if sure else "The lowest score, though not shown to be better than all the others,"
     if not best.overrides:
         say(f"{heading} comes from the run file as it is.")

@@ -25,7 +25,7 @@ from mallam.files import write_text
 
 from .. import stage
 from ..launch.fork_server import shared_fork_server
-from ..launch.monitor import SIGNALS, handling_stop_signals, stop_file
+from ..launch.monitor import SIGNALS, handling_stop_signals, stop_file, stop_request
 from ..launch.ray_workers import free_workers
 from ..launch.workers import local_gpus, most_workers
 from ..outcomes import Paused
@@ -138,6 +138,7 @@ def train_trials(trials: Mapping[str, RunConfig], base: RunConfig, folder: Path)
                 free.append(trial.environment)
                 trial.report_end()
             if waiting or running:
+                _check_stop_request(folder)
                 _check_caps(base.train, logs, [trial.config.run_dir for trial in running])
             # One at a time, or two would ask for the same workers.
             if waiting and free and all(trial.has_workers for trial in running):
@@ -168,6 +169,12 @@ def _stopping(running: Sequence[TrialProcess]) -> Iterator[None]:
             for trial in running:
                 trial.process.kill()
                 trial.process.communicate()
+
+
+def _check_stop_request(folder: Path) -> None:
+    if request := stop_request(folder):
+        say("The sweep is stopping, as asked. The same command resumes it.")
+        request.raise_if_final()
 
 
 def _check_caps(train: TrainConfig, logs: Mapping[Path, list[runlog.Row]], live: Sequence[Path]) -> None:

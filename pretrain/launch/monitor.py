@@ -20,6 +20,8 @@ from ..plan.cost import Spending, cap_reached, held_spans, spending
 from ..recovery.restarts import Heartbeat
 from ..wandb_mirror import tracking
 
+STOP = "stop"
+"""`mallam stop` writes this file in the folder whose lease a training or a sweep holds."""
 _CHECK_S = 0.25
 _ALIVE_S = 60.0
 SIGNALS = {
@@ -34,8 +36,7 @@ def monitoring(config: RunConfig) -> Iterator["Monitor"]:
     """Holds the run's lease for a whole command. However the block ends, the log says how."""
     with contextlib.ExitStack() as stack:
         lease = stack.enter_context(_train_lease(config))
-        stop_file(config.run_dir).unlink(missing_ok=True)
-        stack.callback(stop_file(config.run_dir).unlink, missing_ok=True)
+        stack.enter_context(clearing_stop_file(lease.folder))
         monitor = Monitor(config, lease, stack.enter_context(Announcer(config)))
         stack.enter_context(tracking(config))
         stack.enter_context(monitor.taking_signals())
@@ -72,7 +73,7 @@ class Monitor:
         with contextlib.suppress(OSError):  # a shared volume's passing error; each commit checks the fence itself
             self.lease.check()
         self.announcer.catch_up()
-        self.request = self.request or self._stop_request() or self._over_budget(heartbeat)
+        self.request = self.request or stop_request(self.lease.folder) or self._over_budget(heartbeat)
         if self._checked - self._alive >= _ALIVE_S:
             self._alive = self._checked
             with contextlib.suppress(OSError):
@@ -93,13 +94,6 @@ class Monitor:
         self.skip_save = number == signal.SIGINT and self.request is not None
         self.request = self.request or SIGNALS[signal.Signals(number)]
 
-    def _stop_request(self) -> Outcome | None:
-        path = stop_file(self._config.run_dir)
-        with contextlib.suppress(OSError):
-            if path.name in os.listdir(path.parent):  # NFS revalidates a listing, but caches a name's absence for 60 s
-                return Outcome("stopped", "`mallam stop` asked for it.")
-        return None
-
     def _over_budget(self, heartbeat: Heartbeat | None) -> Outcome | None:
         train = self._config.train
         if train.max_hours is None and train.max_cost is None:
@@ -117,7 +111,24 @@ class Monitor:
 
 
 def stop_file(run_dir: Path) -> Path:
-    return runlog.folder(run_dir) / "stop"
+    return runlog.folder(run_dir) / STOP
+
+
+def stop_request(folder: Path) -> Outcome | None:
+    with contextlib.suppress(OSError):
+        if STOP in os.listdir(folder):  # NFS revalidates a listing, but caches a name's absence for 60 s
+            return Outcome("stopped", "`mallam stop` asked for it.")
+    return None
+
+
+@contextlib.contextmanager
+def clearing_stop_file(folder: Path) -> Iterator[None]:
+    """A request to stop applies only to the command that is running."""
+    (folder / STOP).unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        (folder / STOP).unlink(missing_ok=True)
 
 
 def stop_signals() -> list[signal.Signals]:

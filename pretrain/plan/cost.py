@@ -8,6 +8,7 @@ from mallam.config.train import RecipeConfig
 from mallam.runlog import Row
 
 HOUR = 3600
+_REMEDY = "Raise it to go on, or take the model as it is with `mallam export`."
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,11 @@ def cap_reached(train: RecipeConfig, spent: Spending, reserve_s: float = 0.0) ->
     """Says why the run must save and stop now, if another `reserve_s` seconds would take it to a cap."""
     idle = f", {spent.idle_hours:.3g} of them idle after failures" if spent.idle_hours else ""
     if train.max_hours is not None and spent.hours + reserve_s / HOUR >= train.max_hours:
-        return (
-            f"The run has taken {spent.hours:.4g} hours{idle}, and train.max_hours is {train.max_hours:g}. "
-            "Raise it to go on."
-        )
+        return f"The run has taken {spent.hours:.4g} hours{idle}, and train.max_hours is {train.max_hours:g}. {_REMEDY}"
     price = train.price_per_gpu_hour or 0.0
     if train.max_cost is not None and (spent.gpu_hours + spent.gpus * reserve_s / HOUR) * price >= train.max_cost:
         return (
             f"The run has cost {spent.gpu_hours * price:,.2f} in {spent.hours:.4g} hours{idle}, and "
-            f"train.max_cost is {train.max_cost:,.2f}. Raise it to go on."
+            f"train.max_cost is {train.max_cost:,.2f}. {_REMEDY}"
         )
     return None

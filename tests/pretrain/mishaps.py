@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 from mallam.config import load_config
-from mallam.pretrain import loop, stage
+from mallam.pretrain import cap, loop, stage
 from mallam.pretrain.checkpoints import rank_file
 from mallam.pretrain.engine import Engine
 from mallam.pretrain.launch.rank import Task
@@ -100,8 +101,11 @@ def cap_allows(job, steps):
     loop.choose_last_step = lambda recipe, step, last, _, changed: choose(recipe, step, last, steps - step, changed)
 
 
-def slow_steps(job, seconds):
-    _before_each_step(lambda *_: time.sleep(seconds))
+def steps_take(job, seconds):
+    """By the cap's clock alone, so that no test waits."""
+    steps = []
+    cap.time, cap.median = SimpleNamespace(monotonic=lambda: sum(steps), time=time.time), lambda _: seconds
+    _before_each_step(lambda *_: steps.append(seconds))
 
 
 def slow_link(job, seconds):

@@ -5,7 +5,7 @@ import pytest
 
 from mallam import runlog
 from mallam.config import RunConfig
-from mallam.pretrain.wandb_mirror import tracking
+from mallam.pretrain.wandb_mirror import mirrored, tracking
 
 
 def records(path):
@@ -17,6 +17,15 @@ def records(path):
         _, size, _ = struct.unpack_from("<IHB", data, at)
         yield Record.FromString(data[at + 7 : at + 7 + size])
         at += 7 + size
+
+
+def test_each_score_of_a_task_is_a_curve():
+    scores = {
+        "quiz": {"accuracy": 0.25, "answer_bits_per_byte": None},
+        "pairs": {"accuracy": 0.0, "answer_bits_per_byte": 2.5},
+    }
+    row = mirrored({"event": "tasks", "step": 8, "scores": scores})
+    assert row == {"step": 8, "accuracy/quiz": 0.25, "accuracy/pairs": 0.0, "answer_bits_per_byte/pairs": 2.5}
 
 
 @pytest.mark.slow

@@ -80,6 +80,8 @@ def test_a_sweep_finds_the_better_rate_with_no_data_work_and_is_not_repeated(run
     assert (run.dir / "sweep" / "compare.html").read_text().count("<polyline") == 8
     again = cli(*command).stdout
     assert "Started" not in again and again.endswith(told[told.index("Bits per byte of") :])
+    capped = cli(*command[:-1], "train.lr=1e-6,0.01,0.02", "--set", "train.max_hours=1e-7", status=3).stdout
+    assert "not compared: train.lr=0.02, seed 0; train.lr=0.02, seed 1." in capped and "not shown to be" in capped
 
 
 @pytest.mark.slow
@@ -94,8 +96,18 @@ def test_a_source_can_be_left_out_and_is_still_scored(run, cli):
     assert "not shown to be better" in told and "the run file as it is" in told
 
 
+def test_stop_reaches_a_sweep_while_no_trial_is_training(run, cli, monkeypatch):
+    def stopped_meanwhile(*arguments):
+        assert "Asked" in cli("stop", "-c", run.file, "--no-wait").stdout
+        return find_slots(*arguments)
+
+    monkeypatch.setattr("mallam.pretrain.experiments.trials.find_slots", stopped_meanwhile)
+    assert "The same command resumes" in cli("sweep", "-c", run.file, "--vary", "train.lr=0.01,0.02").stdout
+    assert not trials(run) and not (run.dir / "sweep" / "stop").exists()
+
+
 def test_the_cap_is_on_the_whole_sweep(run, cli):
-    run.set(train__steps=4, backup=str(run.dir.parent / "backup"))
+    run.set(train__steps=4, backup=str(run.dir.parent / "backup"), export__step=20)
     command = ["sweep", "-c", run.file, "--seeds", 1, "--vary"]
     cli(*command, "train.lr=0.01")
     assert "train.max_hours" in cli(*command, "train.lr=0.01,0.02", "--set", "train.max_hours=1e-7", status=3).stderr
