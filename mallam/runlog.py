@@ -19,7 +19,7 @@ events.jsonl. Every row has `event`, `time` and `attempt`. An attempt is one gro
               ranks: [{host, pid, parameters, optimizer, total_parameters}]. Training goes on after `step`.
     change    step, changes: {key: [old, new]}
     save      step, checkpoint, reason, bytes, seconds, held_s
-    heldout   step, loss (of the sources in the mix), sources: {name: loss}, seconds,
+    heldout   step, loss (weighted by the mix), sources: {name: loss}, seconds,
               best: {step, loss}, only while that earlier step is clearly better
     upturn    step, loss, best, is_last: held-out loss has turned upward, or has ended above its best
     tasks     step, seconds, scores: {task: {scored, accuracy, interval, chance, answer_bits_per_byte}}

@@ -24,6 +24,7 @@ class Announcer:
         self._follower = runlog.Follower(runlog.folder(config.run_dir) / runlog.EVENTS)
         self._events = self._follower.news()
         self._progress: Progress | None = None
+        self._last_step = config.train.steps
 
     def __enter__(self) -> Self:
         return self
@@ -43,13 +44,15 @@ class Announcer:
             news = []
         for event in news:
             self._events.append(event)
+            if event["event"] == "cap":
+                self._progress, self._last_step = None, event["last_step"]
             if text := runlog.sentence(event):
                 self._announce(event, text)
         return self._events
 
     def show_progress(self, step: int, loss: float | None) -> None:
         if self._progress is None or step < self._progress.done:
-            self._progress = Progress("train", self._config.train.steps, "steps", step)
+            self._progress = Progress("train", self._last_step, "steps", step)
         if step > self._progress.done:
             with harmless_writes():
                 self._progress.advance(step - self._progress.done, f"loss {loss or 0:.3f}")

@@ -18,7 +18,7 @@ from ..launch.rank import RankState
 from ..logs import StepLogger
 from ..release.inference import ModelTokenizer
 from ..resume import State
-from .best import Best, best_after, is_due, mean_loss
+from .best import Best, best_after, is_due, mean_loss, source_loss
 from .likelihood import Span, answer_bits, likeliest, spans_of
 from .tasks import Prompt, build_prompts, read_tasks, summarise
 
@@ -54,7 +54,7 @@ class Scorer:
         mix, best, without = self._mix(state.position), state.best, replace(state, best=None)
         if not (self._config.checkpoint.keep_best and self._sample):
             return without
-        if best and best.step in saved_steps and best.mix == mix:
+        if best and best.step in saved_steps and all(name in best.losses for name in self._sample if mix.get(name)):
             return state
         return self._measure_heldout(without, mix, is_last=False)
 
@@ -86,14 +86,14 @@ class Scorer:
         with self._timed("heldout"):
             losses = {name: self._sequence_losses(name) for name in self._sample}
         trained = {name: each for name, each in losses.items() if mix.get(name)}
-        best, saves = state.best, self._config.checkpoint
+        best, saves = state.best if trained else None, self._config.checkpoint
         if trained and saves.keep_best:
             # So that measuring often does not mean saving as often.
             may_save = is_last or not best or state.step - best.step >= min(saves.every_steps, state.step // 10)
             best = best_after(best, Best(state.step, mix, trained), may_save)
-        fields = {"step": state.step, "loss": mean_loss(trained or losses)}
-        ahead = {"best": {"step": best.step, "loss": mean_loss(best.losses)}} if best and best.is_ahead else {}
-        sources = {name: mean_loss({name: each}) for name, each in losses.items()}
+        fields = {"step": state.step, "loss": mean_loss(trained or losses, mix)}
+        ahead = {"best": {"step": best.step, "loss": mean_loss(best.losses, mix)}} if best and best.is_ahead else {}
+        sources = {name: source_loss(each) for name, each in losses.items()}
         self._logger.event("heldout", **fields, sources=sources, seconds=self.seconds["heldout"], **ahead)
         if ahead and (is_last or not (state.best and state.best.is_ahead)):
             self._logger.event("upturn", **fields, **ahead, is_last=is_last)

@@ -11,7 +11,7 @@ from mallam import manifest, pipeline
 from mallam.config import RunConfig
 from mallam.config.load import validated
 from mallam.config.release import EvalConfig
-from mallam.console import say
+from mallam.console import say, warn
 from mallam.errors import UserError
 from mallam.files import describe, expand_home
 from mallam.lease import Lease
@@ -21,6 +21,7 @@ from mallam.shards import read_catalog
 
 from ..checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from ..release.models import (
+    BASE,
     ModelRef,
     base_model,
     better_step,
@@ -58,6 +59,7 @@ def run(config: RunConfig) -> None:
     models, fingerprint = _run_models(config, [checkpoint]), _fingerprint(config, checkpoint)
     with Lease(config.run_dir / FOLDER) as lease:
         taken = _score(models, config.eval, config, (), lease)
+        _warn_if_the_base_is_better(taken)
         results = Results.read(lease.folder)
         results.current, results.windows = models[0].id, taken.heldout[0]["windows"] if taken.heldout else ""
         lease.check()
@@ -144,6 +146,15 @@ def _run_models(config: RunConfig, checkpoints: Sequence[Checkpoint]) -> list[Mo
     """A continued model's base is always scored beside it, which shows what was gained and what was forgotten."""
     models, base = [checkpoint_model(config, checkpoint) for checkpoint in checkpoints], base_model(config)
     return [*models, base] if base else models
+
+
+def _warn_if_the_base_is_better(taken: Results) -> None:
+    bits = {record["model"]["name"]: record["total"]["bits_per_byte"] for record in taken.heldout}
+    if (base := bits.get(BASE)) and base < (own := max(bits.values())):
+        warn(
+            f"The base model scores better on held-out text than this run's: {base:.4f} against {own:.4f} bits per "
+            "byte. Use the base, or train again with a lower train.lr or more text."
+        )
 
 
 def _score(

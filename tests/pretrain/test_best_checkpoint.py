@@ -54,6 +54,19 @@ def test_only_a_rise_beyond_the_noise_counts_and_a_later_fall_undoes_it():
     assert best_after(best, Best(2, {"b": 1}, {"b": [(900, 100)]}), True).step == 2
 
 
+def test_sources_weigh_as_in_the_mix_and_a_new_mix_keeps_a_best_that_wins_on_each():
+    def of(step, mix, **losses):
+        return Best(step, mix, {name: [(100 * loss + n, 100) for n in range(32)] for name, loss in losses.items()})
+
+    best = of(1, {"web": 99, "songs": 1}, web=3, songs=3)
+    assert best_after(best, of(2, best.mix, web=2.7, songs=5), True).step == 2
+    assert best_after(best, of(2, best.mix, web=3.1, songs=2), True).is_ahead
+    even = {"web": 1, "songs": 1}
+    assert best_after(best, of(2, even, web=3.5, songs=2.9), True).step == 2
+    assert best_after(best, of(2, even, web=3.5, songs=3.4), True).is_ahead
+    assert best_after(best, of(2, {"songs": 1}, songs=3.4), True).is_ahead
+
+
 def test_a_repeated_text_is_measured_early_and_a_larger_sample_extends_a_smaller():
     assert [step for step in range(1, 201) if is_due(step, 1000, None, 10)] == [12, 25, 50, 100, 200]
     assert [step for step in range(1, 201) if is_due(step, 1000, None, 5000)] == [100, 200]

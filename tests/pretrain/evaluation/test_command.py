@@ -233,7 +233,7 @@ def test_a_continued_model_is_scored_beside_its_base_and_its_card_names_it(run, 
     base = with_context(run, tmp_path / "models--team--asas" / "snapshots" / "0a1b", 4 * CONTEXT)
     (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n# Asas")
     more = new_run(tmp_path / "more", run.dir, tmp_path).set(sources={}, model={"init_from": str(base)}, train__steps=2)
-    pipeline.run(more.config)
+    assert "The base model scores better" in cli("run", "-c", more.set(train__lr=0.1).file).stderr
     ours, theirs = results(more)["heldout"]
     assert (theirs["model"]["name"], theirs["windows"]) == ("base", ours["windows"])
     assert theirs["total"]["loss"] == pytest.approx(results(run)["heldout"][0]["total"]["loss"])
