@@ -40,6 +40,8 @@ CODE_SUFFIXES = frozenset(f".{suffix}" for suffix in _CODE.split())
 _CORPUS_SUFFIXES = ("", ".txt", ".md", ".xml", ".pdf", ".warc", ".wet")
 _PROJECT_NOTES = ("licen", "copying", "notice", "readme", "change")
 _BYTE_ORDER_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_UTF8_BY_CHANCE = re.compile(rb"(?<=[A-Z])[\xc4-\xdf][\x85\x91-\x97\xa0\xbb]")  # as in CAFÉ” in Windows-1252
+_ACCENT_IN_WORD, _OTHER_SCRIPT = re.compile(rb"[\xa1-\xff][a-z\xa1-\xff]"), re.compile(rb"[\xa1-\xff]{4}")
 _LFS_POINTER = b"version https://git-lfs"
 _NEVER_TEXT = ("__pycache__", "node_modules", "__MACOSX")
 # As in news.jsonl.1, c4.json-00001-of-00008 and mswiki-pages-articles1.xml-p1p41242.
@@ -286,12 +288,16 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def encoding_of(head: bytes) -> str:
-    """What a byte-order mark names; else Windows-1252 if Firefox's detector says so; else UTF-8."""
+    """What a byte-order mark names; else Windows-1252 if the bytes look like it; else UTF-8, which may fail."""
     if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
         return marked
-    # Any detector takes UTF-8 with one damaged byte for a code page, which would garble the whole file in silence.
-    holds_no_utf8 = head.decode(errors="ignore").isascii()
-    return "cp1252" if holds_no_utf8 and autodetect_encoding(head) == "windows-1252" else "utf-8"
+    guess = autodetect_encoding(head)
+    # A detector takes UTF-8 with one damaged byte for a code page, which would garble the whole file in silence.
+    if guess == "UTF-8" or not _UTF8_BY_CHANCE.sub(b"", head).decode(errors="ignore").isascii():
+        return "utf-8"
+    # It also has too little to go on in a language without accents: to it, Malay with "£5" is Polish.
+    has_few_accents = len(_ACCENT_IN_WORD.findall(head)) <= len(head) / 500 and not _OTHER_SCRIPT.search(head)
+    return "cp1252" if guess == "windows-1252" or has_few_accents else "utf-8"
 
 
 class TextFile(NamedTuple):

@@ -111,13 +111,29 @@ def test_windows_1252_is_read_and_other_code_pages_are_refused_until_named(read,
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "Pemain itu dibeli dengan harga £5 juta.",
+        "Hak cipta © 2020, luasnya ± 40 hektar.",
+        "“CAFÉ” itu dibuka – semalam",
+        "L’ÉTÉ\xa0: un café à Paris, très bon",
+        "Dia memang naïve. " + "Itu kata orang kampung. " * 30 + "Betulkah?",
+    ],
+)
+def test_excels_windows_1252_is_read_whatever_few_signs_it_has(read, text):
+    assert read("a.csv", spreadsheet([{"text": text}]).encode("cp1252"))[0][0]["text"] == text
+
+
+@pytest.mark.parametrize(
     ("encoding", "text"),
     [
+        ("gbk", "Itu kata orang kampung. " * 300 + "马来西亚"),
+        ("cp1250", "Jutro pójdę na targ, żeby kupić świeży chleb i masło."),
         ("cp1254", "Sabah erkenden çarşıya gittik, ama dükkânların çoğu henüz açılmamıştı."),
         ("cp1250", "Ráno jsme šli na trh, ale většina obchodů byla ještě zavřená."),
     ],
 )
-def test_another_latin_code_page_does_not_pass_for_windows_1252(read, encoding, text):
+def test_another_code_page_does_not_pass_for_windows_1252(read, encoding, text):
     with pytest.raises(UserError, match="`encoding`"):
         read("a.txt", text.encode(encoding))
     assert read("a.txt", text.encode(encoding), encoding=encoding)[0][0]["text"] == text
