@@ -43,8 +43,8 @@ class Page:
         """The body as a browser decodes it, except that UTF-8 stays UTF-8: scrapers save so under the old label."""
         from w3lib.encoding import html_to_unicode
 
-        is_utf8 = not self.body.isascii() and self.body.decode(errors="ignore").encode() == self.body
-        return html_to_unicode("charset=utf-8" if is_utf8 else self.content_type, self.body, url=self.url)[1]
+        content_type = "charset=utf-8" if _is_utf8(self.body) else self.content_type
+        return html_to_unicode(content_type, self.body, url=self.url)[1]
 
     @property
     def site(self) -> str:
@@ -72,3 +72,10 @@ class Page:
         if "xml" in media:
             return "xml"
         return "text" if media in ("text/plain", "text/markdown") else "other"
+
+
+def _is_utf8(body: bytes) -> bool:
+    """A few stray bytes are allowed, as when a template cuts a summary in mid-character."""
+    text = body.decode(errors="ignore")
+    sound, plain = len(text.encode()), len(text.encode("ascii", "ignore"))
+    return sound - plain > 5 * (len(body) - sound)

@@ -70,7 +70,8 @@ def test_a_charset_in_a_comment_is_not_the_pages():
 
 def test_one_cut_character_does_not_garble_the_rest():
     cut = MANDARIN.encode() + "店".encode()[:2] + b"..."
-    assert Page("p", cut, "text/html; charset=utf-8").text == MANDARIN + "\ufffd..."
+    for label in ("", "; charset=utf-8", "; charset=iso-8859-1", "; charset=gb2312"):
+        assert Page("p", cut, f"text/html{label}").text == MANDARIN + "\ufffd..."
 
 
 def test_a_bare_list_and_nested_posts_give_every_item_in_order_without_navigation(serve, run):
