@@ -18,11 +18,12 @@ _PLAIN = str.maketrans(
 
 _AT, _DOT = r"(?:@| ?[\[(](?i:at|@)[\])] ?)", r"(?:\.| ?[\[(](?i:dot)[\])] ?)"
 _MAIL_SERVICE = "(?:gmail|ymail|yahoo|hotmail|outlook|icloud)"
+_NO_NAME = "(?i:(?:up|in|on|look|works?|worked|working|account|address|e?mail|it|is|was|me|us) at )"  # "sign up at"
 _FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|css|js|json|pdf|mp4|service"
 # A last label in mixed case is the next sentence's first word. git@host:path is a repository, and a@1.2.tgz a package.
 # Between spaces, @ is Malay for "alias", unless a mail service follows.
 _EMAIL = (
-    r"(?<![A-Za-zÀ-ɏ0-9])(?!git@)[A-Za-zÀ-ɏ0-9][A-Za-zÀ-ɏ0-9._%+-]{0,63}+"
+    rf"(?<![A-Za-zÀ-ɏ0-9])(?!git@|{_NO_NAME})[A-Za-zÀ-ɏ0-9][A-Za-zÀ-ɏ0-9._%+-]{{0,63}}+"
     rf"(?:{_AT}(?![0-9]+\.[0-9])(?>(?:[A-Za-z0-9-]{{1,63}}{_DOT}){{1,8}}"
     rf"(?:[a-z]{{2,24}}|(?:[A-Z]{{2,24}}|Com|My|Net|Org|Id|Sg)(?![a-z])))(?<!\.(?i:{_FILE_TYPES}))"
     rf"|(?i: ?@ ?{_MAIL_SERVICE}(?: dot | ?[., ] ?)| at {_MAIL_SERVICE} dot )(?i:com(?:(?:\.| dot )my)?\b))"

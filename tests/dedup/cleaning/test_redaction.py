@@ -28,6 +28,7 @@ def test_other_numbers_stay():
     numbers += "https://a.test/p/900101145678 git@github.com:a/b.git Ali@Abu.Beliau 601.234.567 hubungi 2019-2020"
     numbers += " http://a.test/Kawasaki+Z+250-20158957.htm 0,0123456789 Ali @ Abu.com left-pad@1.3.0.tgz"
     numbers += " log in at gmail.com, at the dot com boom, JKR/012/3456789 012/3456789/2024 03/2019123"
+    numbers += " Sign up at gmail dot com. She worked at Yahoo dot com."
     assert texts([f"{PROSE['ms']} {numbers}"], redact=ALL) == [f"{PROSE['ms']} {numbers}"]
 
 
