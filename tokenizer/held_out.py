@@ -51,7 +51,9 @@ class Rule:
         return table.filter((self.keys(table) >= self.limit) | self.is_spared(table)) if self.limit else table
 
     def is_spared(self, table: pa.Table) -> npt.NDArray[np.bool_]:
-        return np.asarray(pc.is_in(table["lang"], pa.array(self.spared, pa.string())))
+        if not self.spared:
+            return np.zeros(len(table), bool)
+        return np.asarray(pc.is_in(with_languages(table)["lang"], pa.array(self.spared)))
 
 
 class Candidates(NamedTuple):
@@ -159,10 +161,11 @@ def _wanted(documents: int, settings: HeldOutConfig) -> int:
 
 
 def _survey(rule: Rule, languages: bool, kept: bool, window: Window) -> _Survey:
-    table = with_languages(window.read()) if languages else window.read()
+    counts_languages = kept and (languages or rule.spares_languages)
+    table = with_languages(window.read()) if counts_languages else window.read()
     ranked = table.append_column("key", [rule.keys(table)]).append_column("kept", [np.full(len(table), kept)])
     found = _Survey(rule, len(table), len(table) * kept, lowest=_lowest(ranked, rule.settings))
-    if kept and (languages or rule.spares_languages):
+    if counts_languages:
         found.language_documents = _languages(table)
     if languages:
         sizes = pc.binary_length(table["text"]).to_pylist()

@@ -1,7 +1,7 @@
-"""Learns BPE merges. They are those of the `tokenizers` trainer, in a fraction of its time and memory.
+"""Learns the BPE merges that the `tokenizers` trainer would, and much faster if the text has spaces.
 
 That trainer runs the split pattern over all its text, and cannot be given counted words. Here the pattern sees each
-distinct stretch between spaces once.
+distinct stretch between spaces once. The two differ only on letters that are newer than one's Unicode tables.
 """
 
 import heapq

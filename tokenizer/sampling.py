@@ -65,7 +65,7 @@ def draw_sample(
 
 
 def _sample_window(rates: Mapping[str, float], rule: Rule, seed: str, window: Window) -> dict[str, list[str]]:
-    table = rule.training(with_languages(window.read()))
+    table = with_languages(rule.training(window.read()))
     passages: dict[str, list[bytes]] = {}
     for language, text in zip(table["lang"].to_pylist(), utf8_texts(table), strict=True):
         passages.setdefault(language, []).extend(_passages(text))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from ..errors import UserError
+from ..manifest import MANIFEST
 from .catalog import HELD_OUT_TEXTS, SIDE_TABLE_SUFFIX
 from .reader import Shard, Shards, Split, read_manifest_at
 from .storage import read_small
@@ -38,7 +39,8 @@ def samples_of(split: Split, document_id: str) -> list[DocumentSpan]:
 
 def held_out_documents(shards: Shards, source: str) -> pa.Table:
     """Reads the `id`, `lang` and `text` of a source's held-out documents; no rows if it has none."""
-    checksums = _checksums(folder := f"{shards.location}/{source}")
+    folder = f"{shards.location}/{source}"
+    checksums = _checksums(folder) if len(shards.sources[source].held_out) else {}
     if (place := f"{folder}/{HELD_OUT_TEXTS}") not in checksums:
         return pa.schema([(name, pa.string()) for name in ("id", "lang", "text")]).empty_table()
     return _read(place, checksums)
@@ -64,7 +66,8 @@ def _spans(table: pa.Table, condition: pc.Expression) -> list[DocumentSpan]:
 
 
 def _checksums(source_folder: str) -> dict[str, str]:
-    files = read_manifest_at(source_folder).get("files", {})
+    if (files := read_manifest_at(source_folder).get("files")) is None:
+        raise UserError(f"{source_folder}/{MANIFEST} is missing. Restore it, or run `mallam pack`.")
     return {f"{source_folder}/{name}": entry["checksum"] for name, entry in files.items()}
 
 

@@ -15,6 +15,7 @@ import mallam
 from mallam import runlog
 from mallam.pretrain import generate
 from mallam.report import connect, status, write_report
+from mallam.shards import documents_of, held_out_documents, open_shards
 
 STORED = sorted((Path(__file__).parents[1] / "fixtures").glob("run-*.tar.gz"))
 
@@ -31,6 +32,9 @@ def test_it_opens_whole_and_up_to_date(folder):
     assert {stage["state"] for stage in status(config)["stages"]} == {"done"}
     with connect(config) as tables:
         assert {name: tables.table(name).shape[0] for name in expected["rows"]} == expected["rows"]
+    shards = open_shards(config.data_dir / "shards")
+    assert all(documents_of(source.train, 0) for source in shards.sources.values())
+    assert any(len(held_out_documents(shards, name)) for name in shards.sources)
     assert "Bits per byte" in write_report(config).read_text()
     assert generate(folder / "model", "Penduduk", max_tokens=5, temperature=0) == expected["sample"]
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import signal
@@ -7,10 +8,12 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
 import mallam
 from mallam.config import load_config
 from mallam.errors import UserError
+from mallam.inputs import listing_once
 from mallam.pretrain.plan.estimate import find_corpus
 from mallam.shards import Encoder, held_out_documents, open_shards
 from mallam.tokenizer import encoding, pack, train_tokenizer, windows
@@ -276,6 +279,18 @@ def test_no_language_is_held_out_whole(run_file, cli, sources):
     assert split(relabelled) == (train | {only}, [first, *others])
 
 
+def test_a_language_with_no_label_is_spared_alike_in_one_command_and_in_two(run_file, cli, sources, tmp_path):
+    first = min((row["id"] for row in sources["forum"]), key=lambda id: xxh3_64_intdigest(id.encode()))
+    tamil = {"id": first, "text": texts("ta", 1)[0]}  # as after a user's function that returns `lang: None`
+    write_dedup(tmp_path, {"forum": [tamil if row["id"] == first else row for row in sources["forum"]]})
+    for block in (listing_once, contextlib.nullcontext):
+        shutil.rmtree(tmp_path / "shards", ignore_errors=True)
+        with block():
+            cli("tokenizer", "-c", run_file)
+            cli("pack", "-c", run_file)
+        assert first in token_lists(open_shards(tmp_path / "shards").sources["forum"].train)
+
+
 def test_a_source_whose_ids_all_repeat_is_still_held_out_from(run_file, cli, sources):
     write_dedup(run_file.parent, {"news": [row | {"id": "1"} for row in sources["news"]]})
     for stage in "tokenizer", "pack":
@@ -311,3 +326,9 @@ def test_the_fast_encoder_serves_a_tokenizer_that_lacks_some_bytes_as_smollm2_do
     assert encoder._same(["", "\x04", *texts("ms", 2), "..\x04.. \U00050000", "", "ya", "\x04a"])
     encoder.reference.encode = lambda _: pytest.fail("an ordinary document took the slow way")
     encoder._fast(texts("ms", 2))
+
+
+def test_held_out_texts_are_not_passed_over_when_their_manifest_is_lost(packed):
+    (packed.parent / "shards/news/manifest.json").unlink()
+    with pytest.raises(UserError, match=r"news/manifest\.json is missing"):
+        held_out_documents(open_shards(packed.parent / "shards"), "news")
