@@ -66,6 +66,7 @@ _REFUSED_KEYS = {
 }
 # They describe the base's files, and not the model.
 _DROPPED_KEYS = ("_name_or_path", "auto_map", "dtype", "torch_dtype", "transformers_version")
+_DOWNLOADED_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors", "README.md"]
 
 
 @dataclass(frozen=True)
@@ -233,6 +234,11 @@ def check_base(config: RunConfig) -> None:
         )
     download_base(base, with_weights=True)
     check_weights(base, shape)
+    if config.tokenizer.add_tokens and not (base / "tokenizer.json").is_file():
+        raise UserError(
+            f"{base} has no tokenizer.json, so tokenizer.add_tokens cannot start new tokens from their old pieces. "
+            "Write it there with AutoTokenizer's save_pretrained, or remove add_tokens."
+        )
     if makes_shards:
         added_tokens(base, present if use is None else Path(use))
 
@@ -244,7 +250,7 @@ def download_base(folder: Path, *, with_weights: bool) -> None:
         return
     from huggingface_hub import snapshot_download
 
-    files = ["*.json", "*.jinja", "model*.safetensors", "README.md"] if with_weights else ["config.json"]
+    files = _DOWNLOADED_FILES if with_weights else ["config.json"]
     try:
         buckets.request(
             f"hf://{name}",
@@ -282,11 +288,24 @@ def added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, str]:
     if isinstance(old, dict) and isinstance(new, dict):
         special = {token["content"]: token["id"] for token in theirs.get("added_tokens", ())}
         if (old | special).items() <= new.items():
-            return {number: token for token, number in new.items() if token not in old and token not in special}
+            own = own_token_ids(base)
+            return {number: token for token, number in new.items() if number not in own}
     raise UserError(
         f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({base}), so the model would "
         f"read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
     )
+
+
+def own_token_ids(folder: Path) -> set[int]:
+    """Returns the ids in a model's tokenizer, with those that only its tokenizer_config.json lists."""
+    paths = (folder / "tokenizer.json", folder / "tokenizer_config.json")
+    definition, settings = (_read_json(path) if path.is_file() else {} for path in paths)
+    vocabulary = definition.get("model", {}).get("vocab", {})
+    return {
+        *(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))),
+        *(token["id"] for token in definition.get("added_tokens", ())),
+        *map(int, settings.get("added_tokens_decoder", ())),
+    }
 
 
 def check_weights(folder: Path, shape: Shape) -> None:

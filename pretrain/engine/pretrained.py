@@ -14,7 +14,7 @@ from torch import Tensor
 from mallam.config.train import RecipeConfig
 from mallam.errors import UserError
 
-from .architecture import added_tokens, check_tensor, weight_files
+from .architecture import added_tokens, check_tensor, own_token_ids, weight_files
 from .zero import Slice
 
 _TOKEN_MATRICES = ("model.embed_tokens.weight", "lm_head.weight")
@@ -37,7 +37,9 @@ class PretrainedWeights:
         stored: Any = self._tensors.get(wanted.name)
         shape: Any = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
         has_tokens = shape is not None and wanted.name in _TOKEN_MATRICES
-        if has_tokens and shape[0] < wanted.shape[0] and not self._pieces:
+        lacks_rows = has_tokens and shape[0] < wanted.shape[0] and not self._pieces
+        # Gemma 3's text models have no row for their own last token, which stands for images.
+        if lacks_rows and wanted.shape[0] - 1 not in own_token_ids(self._folder):
             raise UserError(
                 f"The shards use {wanted.shape[0]} tokens, but the model in {self._folder} knows only {shape[0]}. "
                 "Pack the data with that model's own tokenizer."

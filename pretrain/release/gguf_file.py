@@ -40,17 +40,24 @@ def check_architecture(config: dict[str, Any]) -> None:
     """Refuses a model with a setting that the file would not carry."""
     family, rope = config["model_type"], global_rope(config)["rope_type"]
     is_llama, is_gemma3 = _ARCHITECTURES[family] == gguf.MODEL_ARCH.LLAMA, family == "gemma3_text"
-    is_global = [kind == "full_attention" for kind in config.get("layer_types") or ()]
-    usual = [number % _GEMMA_GLOBAL_EVERY == 0 for number in range(1, len(is_global) + 1)]
+    activation = config.get("hidden_activation" if is_gemma3 else "hidden_act")
+    usual_activations = ("gelu", "gelu_pytorch_tanh") if family.startswith("gemma") else ("silu",)
     problems = {
         f"its rotary scaling is '{rope}'": rope not in (("default", "linear", "llama3") if is_llama else ("default",)),
-        "its activation is unusual": not family.startswith("gemma") and config.get("hidden_act", "silu") != "silu",
-        "its global attention is not on every sixth layer": is_gemma3 and is_global != usual,
+        "its activation is unusual": activation not in (None, *usual_activations),
+        "its attention has biases": not is_llama and family != "qwen2" and config.get("attention_bias"),
+        "its global attention is not on every sixth layer": is_gemma3 and not _has_usual_layers(config),
         "it scales attention unusually": is_gemma3 and config.get("query_pre_attn_scalar", 256) != config["head_dim"],
         "its output layer is not tied": family == "gemma" and not config["tie_word_embeddings"],
     }
     if problem := next((text for text, applies in problems.items() if applies), None):
         raise UserError(f"This model cannot be written as GGUF: {problem}. Export it without --gguf.")
+
+
+def _has_usual_layers(config: dict[str, Any]) -> bool:
+    if not (kinds := config.get("layer_types")):
+        return config.get("sliding_window_pattern") in (None, _GEMMA_GLOBAL_EVERY)
+    return all((kind == "full_attention") == (n % _GEMMA_GLOBAL_EVERY == 0) for n, kind in enumerate(kinds, 1))
 
 
 @torch.inference_mode()

@@ -58,9 +58,7 @@ class GgufTokenizer:
 
     def add_to(self, writer: gguf.GGUFWriter, rows: int, end_ids: int | list[int]) -> None:
         """`rows` is the size of the embedding, which may be padded. The last of `end_ids` ends a chat's turn."""
-        known = {id: token for token, id in self._vocabulary.items()} | {
-            i: t["content"] for i, t in self._added.items()
-        }
+        known = {id: token for token, id in self._encoder.tokenizer.get_vocab().items()}
         tokens = [known.get(id, f"[PAD{id}]") for id in range(rows)]
         writer.add_tokenizer_model("llama" if self._is_sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self._pre_tokenizer)
@@ -69,7 +67,7 @@ class GgufTokenizer:
         if self._is_sentencepiece:
             ranks = self._ranks()
             writer.add_token_scores([-float(ranks.get(token, len(self._merges))) for token in tokens])
-            writer.add_add_space_prefix(self._adds_space)
+            writer.add_add_space_prefix(self._adds_space_in_chat() if self._stock.chat_template else self._adds_space)
         else:
             writer.add_token_merges([" ".join(pair) for pair in self._merges])
         vocabulary = self._encoder.vocabulary
@@ -80,14 +78,27 @@ class GgufTokenizer:
             writer.add_eot_token_id(end_ids[-1])
         writer.add_add_bos_token(self._stock("")["input_ids"][:1] == [vocabulary.begin_id])
         writer.add_add_eos_token(False)
-        if template := self._stock.chat_template:  # only transformers knows these tags, which write nothing
-            writer.add_chat_template(re.sub(r"(\{%-?)\s*(?:end)?generation\s*(-?%\})", r"\1 set _ = 0 \2", template))
+        if self._stock.chat_template:
+            writer.add_chat_template(self._chat_template())
+
+    def _chat_template(self) -> str:
+        # Only transformers knows these tags, which write nothing.
+        template = re.sub(r"(\{%-?)\s*(?:end)?generation\s*(-?%\})", r"\1 set _ = 0 \2", self._stock.chat_template)
+        lacks_begin = "bos_token" in template and not self._stock.bos_token  # llama.cpp always has one
+        return "{% set bos_token = '' %}" * lacks_begin + template
+
+    def _adds_space_in_chat(self) -> bool:
+        """llama.cpp puts its space after every special token too, where Mistral's tokenizer puts none."""
+        return bool(self._stock.tokenize(f"{self._stock.eos_token}a")[1].startswith("▁"))
 
     def _type(self, id: int, token: str | None) -> gguf.TokenType:
         if token is None:
             return gguf.TokenType.UNUSED
-        if id in self._added:
-            return gguf.TokenType.CONTROL if self._added[id]["special"] else gguf.TokenType.USER_DEFINED
+        if id in self._added and self._added[id]["special"]:
+            return gguf.TokenType.CONTROL
+        # These are printed as they are spelt, which would turn Gemma's runs of spaces into ▁▁.
+        if id in self._added and not (self._is_sentencepiece and "▁" in token):
+            return gguf.TokenType.USER_DEFINED
         return gguf.TokenType.BYTE if self._is_sentencepiece and _BYTE.fullmatch(token) else gguf.TokenType.NORMAL
 
     def _ranks(self) -> dict[str, int]:

@@ -164,7 +164,7 @@ def _write_weights(config: RunConfig, checkpoint: Checkpoint, tokenizer_dir: Pat
         if added := [name for name in needed if name not in old.files and (lease.folder / name).exists()]:
             raise UserError(f"{lease.folder} holds {added[0]}, which mallam did not export. Move it.")
     output = Output(lease.folder, EXPORT, _fingerprint(config, checkpoint), lease)
-    write_model(output, checkpoint, tokenizer_dir, precision, settings.shard_size, tuned, twin)
+    write_model(output, checkpoint, tokenizer_dir, precision, settings.shard_size, twin)
     details = {"step": checkpoint.step, "checkpoint": checkpoint_id(checkpoint), "precision": precision, "tuned": tuned}
     details |= {"twin": model_name(settings.instruct_twin)} if settings.instruct_twin else {}
     written = output.commit(details | {"run": os.path.relpath(config.run_dir, lease.folder)})

@@ -13,7 +13,15 @@ from mallam.errors import UserError
 from mallam.files import read_json, write_json, write_text
 from mallam.shards.catalog import read_vocabulary
 
-from ..engine.architecture import Shape, added_tokens, check_weights, download_base, global_rope, pretrained_config
+from ..engine.architecture import (
+    Shape,
+    added_tokens,
+    check_weights,
+    download_base,
+    global_rope,
+    own_token_ids,
+    pretrained_config,
+)
 from ..engine.pretrained import PretrainedWeights, pieces_of_added_tokens
 from ..engine.zero import Slice
 from .models import read_export
@@ -85,11 +93,13 @@ class Twin:
 
     def _other_tokens(self, grows: bool) -> str | None:
         """The twin may name the base's spare tokens, and add some where the embedding has spare rows."""
-        base_size, twin_size = (read_vocabulary(folder).size for folder in (self._base, self._folder))
+        for folder in (self._base, self._folder):
+            read_vocabulary(folder)  # for its errors
+        has_more = own_token_ids(self._folder) - own_token_ids(self._base)
         both = [read_json(folder / "tokenizer.json") for folder in (self._base, self._folder)]
         special = {token["id"] for definition in both for token in definition["added_tokens"]}
         base, twin = ({t: n for t, n in dict(each["model"]["vocab"]).items() if n not in special} for each in both)
-        if twin_size > base_size and (grows or added_tokens(self._base, self._tokenizer_dir)):
+        if has_more and (grows or added_tokens(self._base, self._tokenizer_dir)):
             raise UserError(
                 f"export.instruct_twin: {self._folder} has more tokens than the base, and the run's added tokens take "
                 "the same ids. Leave out either the twin or tokenizer.add_tokens."

@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from mallam.console import Progress
 from mallam.errors import RunError
 from mallam.files import read_json, write_json
 from mallam.output import Output, Part
-from mallam.shards import Encoder
+from mallam.shards.encoder import ChatRefused, Encoder
 
 from ..checkpoints import Checkpoint, Reader
 from ..engine.architecture import global_rope
@@ -36,7 +37,6 @@ def write_model(
     tokenizer_dir: Path,
     precision: str,
     shard_size: int,
-    tuned: bool,
     twin: Twin | None,
 ) -> None:
     """Stages and checks all the files. Each weight file is a part, which survives a kill."""
@@ -60,7 +60,7 @@ def write_model(
             progress.advance(size)
     with tempfile.TemporaryDirectory() as scratch:
         served = twin.write_tokenizer(Path(scratch)) if twin else tokenizer_dir
-        documents = _settings_files(checkpoint, Encoder(served), dtype, tuned, twin.stop_ids() if twin else [])
+        documents = _settings_files(checkpoint, Encoder(served), dtype, twin.stop_ids() if twin else [])
         copied = [shutil.copyfile(path, output.scratch / path.name).name for path in tokenizer_files(served)]
     if len(groups) > 1:
         documents[_INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -83,11 +83,13 @@ def write_weights(path: Path, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _settings_files(
-    checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype, tuned: bool, stop_ids: list[int]
+    checkpoint: Checkpoint, encoder: Encoder, dtype: torch.dtype, stop_ids: list[int]
 ) -> dict[str, Any]:
     vocabulary, model = encoder.vocabulary, checkpoint.model_config
     tokens = {"bos_token_id": vocabulary.begin_id, "eos_token_id": vocabulary.end_id, "pad_token_id": vocabulary.pad_id}
-    turn_id = encoder.end_of_turn_id if tuned else None  # without it, answers would never stop
+    turn_id = None
+    with suppress(ChatRefused):  # a continued chat model needs it as a tuned one does, or its answers never stop
+        turn_id = encoder.end_of_turn_id if encoder.has_chat_template else None
     others = sorted({*stop_ids, turn_id} - {None, vocabulary.end_id}, key=lambda id: (id == turn_id, id))
     generation = tokens | ({"eos_token_id": [vocabulary.end_id, *others]} if others else {})
     tokenizer = read_json(encoder.folder / "tokenizer_config.json")

@@ -10,6 +10,7 @@ from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import check_init_from, model_config
 from mallam.pretrain.engine.architecture import FAMILIES, Shape, check_base
+from mallam.tokenizer import bpe
 
 from .cases import save_base
 
@@ -114,6 +115,9 @@ def _cut_short(base):
     file.write_bytes(file.read_bytes()[:-10])
 
 
+_ADDING = ["tokenizer.use=./fine", "tokenizer.add_tokens=5"]
+
+
 def _reconfigure(base, **changes):
     (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | changes))
 
@@ -126,6 +130,7 @@ def _reconfigure(base, **changes):
         (partial(_reconfigure, num_hidden_layers=3), [], "lacks model.layers.2"),
         (partial(_reconfigure, intermediate_size=64), [], "has the shape"),
         (_cut_short, [], "Download it again"),
+        (lambda base: (base / "tokenizer.json").unlink(), _ADDING, "has no tokenizer.json"),
         (None, ["model.layers=5"], "model.layers is 5"),
         (None, ["tokenizer.use=null"], "Set tokenizer.use"),
         (None, ["tokenizer.use=./other"], "is not that of model.init_from"),
@@ -136,6 +141,7 @@ def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeyp
     save_base("mistral", tmp_path / "base")
     shutil.copy(checkpoint(tmp_path / "same") / "tokenizer.json", tmp_path / "base")
     checkpoint(tmp_path / "other", vocabulary={"z": 0})
+    bpe.save(bpe.train_byte_level(["ab"], 300), checkpoint(tmp_path / "fine"))
     if spoil:
         spoil(tmp_path / "base")
     (tmp_path / "text.jsonl").write_text('{"text": "Selamat pagi"}\n')

@@ -21,9 +21,11 @@ from mallam.pretrain import generate
 from mallam.pretrain.release import stage
 from mallam.pretrain.release.gguf_file import check_architecture, write_gguf
 from mallam.pretrain.release.gguf_tokenizer import PRE_TOKENIZERS, GgufTokenizer, pre_tokenizer
+from mallam.shards.encoder import CHAT_TEMPLATE
 from mallam.tokenizer import bpe, extension
 from tests.conftest import wait_until
 from tests.pretrain.finetuning.test_finetune import ANSWERS, chat, with_chats
+from tests.tokenizer.bases import PUBLISHED
 
 UNMARKED = [
     "Pada 31 Ogos 1957, kanak-kanak itu membeli 12345 biji kuih (RM1,250.50).\r\n\tKata O'Neil:  I'LL go; didn't he?",
@@ -90,11 +92,14 @@ def with_pattern(name, texts=TEXTS):
 
 def random_model(folder, tokenizer, family="mistral", **settings):
     folder.mkdir(exist_ok=True)
-    bpe.save(tokenizer, folder)
+    if isinstance(tokenizer, Tokenizer):
+        bpe.save(tokenizer, folder)
+    else:
+        tokenizer.save_pretrained(folder)
     stored = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(stored | {"model_max_length": 256}))
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": tokenizer.get_vocab_size(), "eos_token_id": 2}
+    sizes |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": len(tokenizer.get_vocab()), "eos_token_id": 2}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, initializer_range=0.2, **sizes | settings))
     for name, parameter in model.named_parameters():
@@ -130,6 +135,34 @@ def test_an_extended_base_gives_the_same_ids_and_text(kind, tmp_path):
     assert extension.extend(tmp_path, TEXTS * 5, 150) > 100
     folder = random_model(tmp_path / "model", Tokenizer.from_file(str(tmp_path / "tokenizer.json")), "llama")
     assert_same_in_llama_cpp(folder, TEXTS[4])
+
+
+INST_TEMPLATE = "{{ bos_token }}{% for turn in messages %}[INST] {{ turn.content }}[/INST]{% endfor %}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", PUBLISHED)
+def test_a_published_kind_of_tokenizer_gives_the_same_chat_and_decodes_it(base, tmp_path):
+    tokenizer, text = PUBLISHED[base](), " ".join(TEXTS)
+    tokenizer.chat_template = INST_TEMPLATE if base == "mistral" else CHAT_TEMPLATE
+    messages = chat(TEXTS[3])["messages"]
+    with served(random_model(tmp_path, tokenizer)) as post:
+        prompt = post("/apply-template", messages=messages)["prompt"]
+        ids = post("/tokenize", content=prompt, add_special=True)["tokens"]
+        assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert post("/detokenize", tokens=tokenizer.encode(text, add_special_tokens=False))["content"].strip() == text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"sliding_window_pattern": 2}, {"attention_bias": True}, {"hidden_activation": "silu"}, {"head_dim": 128}],
+)
+def test_a_setting_that_the_file_cannot_carry_is_refused(settings):
+    rope = {"full_attention": {"rope_type": "default"}}
+    gemma = {"model_type": "gemma3_text", "head_dim": 256, "rope_parameters": rope}
+    check_architecture(gemma)
+    with pytest.raises(UserError, match="cannot be written as GGUF"):
+        check_architecture(gemma | settings)
 
 
 def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused(tmp_path):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mallam import pipeline
 from mallam.errors import UserError
 from mallam.pretrain.release import stage
+from tests.tokenizer.bases import PUBLISHED
 
 from .runs import _trained, new_run
 from .test_gguf import served
@@ -78,6 +79,43 @@ def test_the_export_is_the_run_plus_the_difference_and_chats_as_the_twin_does(ad
     with served(folder) as post:
         reply = post("/v1/chat/completions", messages=messages, max_tokens=6)
     assert reply["usage"]["prompt_tokens"] == len(ids)
+
+
+def published_base(folder, family, tokenizer, rows):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16}
+    config = AutoConfig.for_model(family, num_attention_heads=2, num_key_value_heads=1, vocab_size=rows, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_gemma_3_chat_model_is_continued_though_a_token_has_no_row_and_still_ends_its_turns(adapting, tmp_path):
+    tokenizer = PUBLISHED["gemma3"]()
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}<end_of_turn>\n{% endfor %}"
+    base = str(published_base(tmp_path / "gemma", "gemma3_text", tokenizer, len(tokenizer) - 1))
+    pipeline.run(adapting.set(model={"init_from": base}, tokenizer={"use": base}, export={}).config)
+    stop_ids = json.loads((adapting.dir / "model/generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.convert_ids_to_tokens(stop_ids) == ["<eos>", "<end_of_turn>"]
+
+
+@pytest.mark.slow
+def test_a_token_that_only_the_bases_settings_list_keeps_its_row_beside_added_tokens(adapting, tmp_path):
+    tokenizer = PUBLISHED["qwen"]()
+    base, think = published_base(tmp_path / "qwen", "qwen3", tokenizer, len(tokenizer) + 4), len(tokenizer)
+    twin = shutil.copytree(base, tmp_path / "qwen-chat")
+    tokenizer.add_tokens(["<think>"])
+    listed = {id: {"content": t.content, "special": t.special} for id, t in tokenizer.added_tokens_decoder.items()}
+    edit(base / "tokenizer_config.json", '"eos_token"', f'"added_tokens_decoder": {json.dumps(listed)}, "eos_token"')
+    tokenizer.chat_template, tokenizer.eos_token = TEMPLATE, "<|im_end|>"
+    tokenizer.save_pretrained(twin)
+    change_weights(twin, lambda tensor: tensor + 0.01 * torch.randn_like(tensor))
+    adapting.set(model={"init_from": str(base)}, tokenizer__use=str(base), export__instruct_twin=str(twin))
+    pipeline.run(adapting.config)
+    rows = [load_file(at / "model.safetensors")["model.embed_tokens.weight"] for at in (adapting.dir / "model", twin)]
+    torch.testing.assert_close(rows[0][think], rows[1][think], rtol=0, atol=1e-4)
+    assert len(rows[0]) == think + 1 + 10
+    assert AutoTokenizer.from_pretrained(adapting.dir / "model").encode("<think>") == [think]
 
 
 def add_a_token(twin):
