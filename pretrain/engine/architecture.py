@@ -20,6 +20,7 @@ TRANSFORMERS_NAMES = {
     "heads": "num_attention_heads",
     "kv_heads": "num_key_value_heads",
 }
+TOKEN_MATRICES = ("lm_head.weight", "model.embed_tokens.weight")
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _SHARED_DEFAULTS: dict[str, Any] = {
     "rms_norm_eps": 1e-6,
@@ -313,6 +314,7 @@ def check_weights(folder: Path, shape: Shape) -> None:
     from safetensors import SafetensorError, safe_open
 
     stored: dict[str, list[int]] = {}
+    files: dict[str, Path] = {}
     for file in weight_files(folder):
         if file.suffix != ".safetensors":  # a zip archive, whose tensors only torch can list
             if not zipfile.is_zipfile(file):
@@ -323,6 +325,7 @@ def check_weights(folder: Path, shape: Shape) -> None:
         except (OSError, SafetensorError) as error:
             raise UserError(f"model.init_from: cannot read {file} ({error}). Download it again.") from error
         stored |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+        files |= dict.fromkeys(tensors.keys(), file)
     rows = {"model.embed_tokens": shape.vocab_size} | ({} if shape.tied else {"lm_head": shape.vocab_size})
     for block in (f"model.layers.{number}" for number in range(shape.layers)):
         rows[f"{block}.self_attn.q_proj"] = shape.heads * shape.head_dim
@@ -330,6 +333,13 @@ def check_weights(folder: Path, shape: Shape) -> None:
         rows[f"{block}.mlp.up_proj"] = shape.intermediate_size
     for name, count in rows.items():
         check_tensor(folder, f"{name}.weight", stored.get(f"{name}.weight"), (count, shape.hidden_size))
+    if shape.tied and "lm_head.weight" in files:  # if the two differ, transformers unties them
+        head, embedding = (safe_open(files[name], framework="pt").get_tensor(name) for name in TOKEN_MATRICES)
+        if not head.equal(embedding):
+            raise UserError(
+                f"model.init_from: {folder / 'config.json'} ties the output layer to the embedding, but the weights "
+                "hold another one, which training would lose. Set tie_word_embeddings to false there."
+            )
 
 
 def check_tensor(folder: Path, name: str, stored: Sequence[int] | None, wanted: tuple[int, ...]) -> None:

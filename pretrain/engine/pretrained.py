@@ -14,10 +14,9 @@ from torch import Tensor
 from mallam.config.train import RecipeConfig
 from mallam.errors import UserError
 
-from .architecture import added_tokens, check_tensor, own_token_ids, weight_files
+from .architecture import TOKEN_MATRICES, added_tokens, check_tensor, own_token_ids, weight_files
 from .zero import Slice
 
-_TOKEN_MATRICES = ("model.embed_tokens.weight", "lm_head.weight")
 _WARMUP_RATE_FACTOR = 10  # a continued model's rate is a tenth of what new weights take
 
 
@@ -36,7 +35,7 @@ class PretrainedWeights:
     def read(self, wanted: Slice) -> Tensor:
         stored: Any = self._tensors.get(wanted.name)
         shape: Any = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
-        has_tokens = shape is not None and wanted.name in _TOKEN_MATRICES
+        has_tokens = shape is not None and wanted.name in TOKEN_MATRICES
         lacks_rows = has_tokens and shape[0] < wanted.shape[0] and not self._pieces
         # Gemma 3's text models have no row for their own last token, which stands for images.
         if lacks_rows and wanted.shape[0] - 1 not in own_token_ids(self._folder):
@@ -98,7 +97,7 @@ class EmbeddingWarmup:
     def move_rows(self, state: Iterable[Slice], lr: float, update: int) -> None:
         """Applies AdamW's update, without decay, to this rank's part of the added rows."""
         parts, (beta1, beta2) = {part.name: part for part in state}, self._train.betas
-        for name in parts.keys() & _TOKEN_MATRICES:
+        for name in parts.keys() & TOKEN_MATRICES:
             _, shape, start, weights = parts[name]
             span = slice(*(max(0, row * shape[1] - start) for row in (self._rows.start, self._rows.stop)))
             mean = parts[f"optimizer.exp_avg.{name}"].tensor[span] / (1 - beta1**update)

@@ -6,11 +6,14 @@ import pytest
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from mallam.config.data import HeldOutConfig
+from mallam.documents import arrow_array
 from mallam.errors import UserError
 from mallam.shards import Encoder
-from mallam.tokenizer import bpe, pack, train_tokenizer, windows
+from mallam.tokenizer import bpe, extension, pack, train_tokenizer, windows
+from mallam.tokenizer.encoding import FastEncoder
 from mallam.tokenizer.sampling import MAX_REPEATS, PASSAGE_BYTES, sampling_rates
 
+from .bases import PUBLISHED
 from .corpus import AWKWARD, WORDS, contents, rows, texts, unpacked, write_jsonl
 
 CHAT = [
@@ -211,6 +214,22 @@ def test_added_tokens_are_all_reachable_and_leave_the_base_as_it_was(tmp_path, c
     packed = cli("pack", write_jsonl(tmp_path / "odd.jsonl", odd), "--tokenizer", grown.folder, "--out", tmp_path / "s")
     assert "gigatoken" not in packed.stderr
     assert sorted(unpacked(tmp_path / "s", grown.folder, "odd").values()) == sorted(odd)
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_a_published_kind_of_base_grows_and_all_three_encoders_agree(tmp_path, kind):
+    from transformers import AutoTokenizer
+
+    PUBLISHED[kind]().save_pretrained(tmp_path)
+    odd = [*AWKWARD, *texts("ta", 3), " a<tool_call>b <table>\n\n\n    x", "<|im_end|> [INST] <bos> <0x41> e\u0301"]
+    base = Encoder(tmp_path)
+    assert extension.extend(tmp_path, texts("ta", 30), 60) == 60
+    grown, stock = Encoder(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    before, after = base.encode(odd), grown.encode(odd)
+    assert base.tokenizer.get_vocab().items() < grown.tokenizer.get_vocab().items() and before != after
+    assert list(map(grown.decode, after)) == list(map(base.decode, before))
+    assert stock(odd, split_special_tokens=True, add_special_tokens=False).input_ids == after
+    assert FastEncoder(grown)(arrow_array(odd))[0].tolist() == [id for ids in after for id in ids]
 
 
 def test_a_split_pattern_that_limits_the_gain_is_named(tmp_path, tokenizer, cli):

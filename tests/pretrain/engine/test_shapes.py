@@ -9,7 +9,7 @@ from mallam.config import load_config
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
 from mallam.pretrain.engine import check_init_from, model_config
-from mallam.pretrain.engine.architecture import FAMILIES, Shape, check_base
+from mallam.pretrain.engine.architecture import FAMILIES, Shape, check_base, check_weights, pretrained_config
 from mallam.tokenizer import bpe
 
 from .cases import save_base
@@ -129,6 +129,7 @@ def _reconfigure(base, **changes):
         (partial(_reconfigure, model_type="phi3"), [], "'phi3' model"),
         (partial(_reconfigure, num_hidden_layers=3), [], "lacks model.layers.2"),
         (partial(_reconfigure, intermediate_size=64), [], "has the shape"),
+        (partial(_reconfigure, tie_word_embeddings=True), [], "Set tie_word_embeddings to false"),
         (_cut_short, [], "Download it again"),
         (lambda base: (base / "tokenizer.json").unlink(), _ADDING, "has no tokenizer.json"),
         (None, ["model.layers=5"], "model.layers is 5"),
@@ -150,6 +151,15 @@ def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeyp
     overrides = [word for setting in settings for word in ("--set", setting)]
     assert message in cli("run", "-c", "run.yaml", *overrides, status=2).stderr
     assert not (tmp_path / "run" / "documents").exists()
+
+
+def test_a_tied_base_may_store_a_copy_of_its_embedding_as_qwen3_does(tmp_path):
+    model = save_base("qwen3", tmp_path / "untied")
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    model.save_pretrained(tmp_path)
+    _reconfigure(tmp_path, tie_word_embeddings=True)
+    check_weights(tmp_path, Shape.of(pretrained_config(tmp_path)))
+    assert b"lm_head.weight" in (tmp_path / "model.safetensors").read_bytes()
 
 
 def test_only_a_hub_name_is_downloaded_and_only_once(tmp_path, monkeypatch):
