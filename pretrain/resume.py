@@ -122,6 +122,10 @@ class Resume:
         steps, capped = self.kept_config().train.steps, State.of(self._manifest).last_step
         return steps if capped is None or self.cap_changed else min(steps, capped)
 
+    def saved_settings(self) -> dict[str, Any]:
+        """What the checkpoint was trained with, by dotted key, with the values that its `auto`s came to."""
+        return dict(self._manifest["settings"]) | {f"train.{key}": value for key, value in self._recipe.items()}
+
     def kept_config(self) -> RunConfig:
         """The config with the checkpoint's recipe and model, wherever the user has changed nothing."""
         free = {*self.changes, *(["train.decay_steps"] if "train.steps" in self.changes else [])}

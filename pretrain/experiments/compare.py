@@ -30,7 +30,7 @@ from ..release.models import (
     stored_run,
     training_runs,
 )
-from ..resume import flattened
+from ..resume import Resume, flattened
 
 if TYPE_CHECKING:
     from ..evaluation.texts import Passage
@@ -109,12 +109,19 @@ def group_by_settings(models: Sequence[ModelRef]) -> list[Variant]:
         if (run := model.run) is None:
             variants[model.id] = Variant(model.name, None, [model])
             continue
-        settings = learning_settings(run) | {"step": _steps_trained(model)}
+        settings = _trained_with(run, model) | {"step": _steps_trained(model)}
         key = digest_of([settings, shard_digests(training_runs(model))])
         if key in variants and any(other.run and other.run.seed == run.seed for other in variants[key].models):
             key = model.id  # the same seed again would understate the spread over seeds
         variants.setdefault(key, Variant(model.name, settings, [])).models.append(model)
     return [replace(variant, name=", ".join(model.name for model in variant.models)) for variant in variants.values()]
+
+
+def _trained_with(run: RunConfig, model: ModelRef) -> dict[str, Any]:
+    """The stored config is that of the run's last command, so a checkpoint's own record overrules it."""
+    checkpoints = [model.weights] if isinstance(model.weights, Checkpoint) else list_checkpoints(run.run_dir)
+    saved = Resume(run, checkpoints[-1]).saved_settings() if checkpoints else {}
+    return {key: saved.get(key, value) for key, value in learning_settings(run).items()}
 
 
 def _steps_trained(model: ModelRef) -> int | None:

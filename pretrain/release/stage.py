@@ -12,7 +12,7 @@ from mallam.errors import UserError
 from mallam.files import content_checksums, describe, digest_of, expand_home, read_json, remove_partials, write_json
 from mallam.hub_names import downloaded_name
 from mallam.lease import Lease
-from mallam.manifest import MANIFEST, Fingerprint
+from mallam.manifest import Fingerprint
 from mallam.output import Output
 from mallam.shards import read_catalog
 
@@ -21,6 +21,7 @@ from . import card
 from .models import (
     EXPORT,
     MODEL,
+    better_step,
     checkpoint_id,
     chosen_checkpoint,
     final_checkpoint,
@@ -47,7 +48,8 @@ def why_outdated(config: RunConfig) -> str | None:
     folder = config.run_dir / MODEL
     if (checkpoint := chosen_checkpoint(config)) is None:
         # A model whose checkpoints were deleted to free space is still the run's model.
-        return None if config.export.step is None and (folder / MANIFEST).exists() else "it has not run"
+        kept = read_export(folder) if config.export.step is None else None
+        return None if kept and better_step(config) in (None, kept.details["step"]) else "it has not run"
     return (
         manifest.why_outdated(folder, EXPORT, _fingerprint(config, checkpoint))
         or _damage(folder, lambda paths: content_checksums(paths, config.run_dir / ".model.json"))

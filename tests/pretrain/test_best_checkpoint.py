@@ -129,4 +129,5 @@ def test_every_later_stage_takes_the_best(tmp_path, fork_server, cli, monkeypatc
 
     find_checkpoint(run.dir, best).remove()
     assert "up to date" in cli("export", "-c", run.file).stdout
-    assert "--set export.step=40" in cli("export", "-c", run.file, "--out", "other", status=2).stderr
+    cli("export", "-c", run.file, "--set", "export.step=40")
+    assert "--set export.step=40" in cli("export", "-c", run.file, status=2).stderr

@@ -48,7 +48,9 @@ def test_checkpoints_and_outside_models_are_compared_by_the_scores_of_eval(run, 
 
 
 def test_two_seeds_of_one_config_are_not_ranked(run, cli):
-    told = cli("compare", run.dir, sibling(run, "again", seed=1, train__micro_batch=2).dir).stdout
+    again = sibling(run, "again", seed=1, train__micro_batch=2)
+    cli("train", "-c", run.file, "--set", "train.lr=0.5", status=2)  # refused, and so no setting of this model
+    told = cli("compare", run.dir, again.dir).stdout
     assert "Not ranked: these differ only in their seed" in told and "better than" not in told
 
 
