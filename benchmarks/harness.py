@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,19 +65,17 @@ def memory_ratio(what: str, ours: Usage, theirs: Usage, at_most: float) -> Figur
 def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Usage:
     """Runs a command to its end; it must succeed."""
     started, peak = time.perf_counter(), 0
-    log = ROOT / ".bench" / f"stdout-{os.getpid()}.log"
-    log.parent.mkdir(exist_ok=True)
     # pip compiles what it installs. A checkout would be compiled again at every start if this were set.
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "", **(env or {})}
-    with log.open("w") as stdout:
+    with tempfile.TemporaryFile("w+") as stdout:
         process = subprocess.Popen([str(word) for word in command], stdout=stdout, env=variables)
         polls = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             if (polls := polls + 1) % 20 == 0:
                 peak = max(peak, _resident_bytes(process.pid))
             time.sleep(0.01)
-    wall, output = time.perf_counter() - started, log.read_text()
-    log.unlink()
+        stdout.seek(0)
+        wall, output = time.perf_counter() - started, stdout.read()
     process.returncode = os.waitstatus_to_exitcode(ended[1])
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args, output)
