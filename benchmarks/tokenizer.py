@@ -67,10 +67,11 @@ def run(bench: Bench) -> list[Figure]:
 
 def _trainers(bench: Bench, seen: Path, unseen: Path, tamil_tokens: int) -> Iterator[Figure]:
     pattern, rivals = "|".join(SPLIT_PATTERNS["qwen3.5"]), peer_python("trainers")
+    size = 2000 if bench.quick else 32_000  # gigatoken takes minutes if the text runs out of pairs
     for label, source in {"real text": seen, "recombined text": bench.recombined(1 if bench.quick else 200)}.items():
-        ours = run_peer(sys.executable, "train_bpe", source, "mallam", pattern)["seconds"]
+        ours = run_peer(sys.executable, "train_bpe", source, "mallam", size, pattern)["seconds"]
         for name in ("rustbpe", "gigatoken"):
-            theirs = run_peer(rivals, "train_bpe", source, name, pattern, unseen)
+            theirs = run_peer(rivals, "train_bpe", source, name, size, pattern, unseen)
             note = f"{ours:.1f} against {theirs['seconds']:.1f} CPU-seconds"
             yield Figure(f"Training speed against {name}, {label}", theirs["seconds"] / ours, "x", 1, note=note)
     note = f"{tamil_tokens:,} against {theirs['tamil_pieces']:,}"

@@ -5,6 +5,7 @@ distinct stretch between spaces once. The two differ only on letters that are ne
 """
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from mallam.batching import in_groups
 from mallam.documents import arrow_array, utf8_buffers
 
 _BATCH_CHARACTERS = 16_000_000
+# Merging takes 80 times this in memory. In a script without spaces, nearly all the text is distinct.
+_DISTINCT_BYTES = 20_000_000
 _SPACE, _NEWLINE, _SLASH = b" \n/"
 # The first two bytes of each kind of white space beyond ASCII.
 _WIDE_SPACES = [int.from_bytes(space.encode()[:2]) for space in "\x85\xa0\u1680\u2000\u205f\u3000"]
@@ -26,16 +29,25 @@ Places = NDArray[Any]
 
 
 def count_words(texts: Iterable[str], pattern: str) -> dict[bytes, int]:
-    """Counts the matches of one of `bpe.SPLIT_PATTERNS`."""
+    """Counts the matches of one of `bpe.SPLIT_PATTERNS`: exactly, up to 20 MB of distinct text."""
     batches = [batch for batch, _ in in_groups(((text, len(text)) for text in texts), _BATCH_CHARACTERS)]
     counted = pa.concat_arrays([_stretches(batch).value_counts() for batch in batches or [[]]])
     stretches = counted.field("values").dictionary_encode()
     counts = np.bincount(np.from_dlpack(stretches.indices), np.from_dlpack(counted.field("counts")))
+    counts = _thinned(counts.astype(np.int64), np.diff(utf8_buffers(stretches.dictionary)[1]))
+    kept = stretches.dictionary.filter(arrow_array(counts > 0)).to_pylist()
     words, split = defaultdict[str, int](int), regex.compile(pattern).findall
-    for stretch, count in zip(stretches.dictionary.to_pylist(), counts.astype(np.int64).tolist(), strict=True):
+    for stretch, count in zip(kept, counts[counts > 0].tolist(), strict=True):
         for word in split(stretch):
             words[word] += count
     return {word.encode(): count for word, count in words.items()}
+
+
+def _thinned(counts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """If the distinct text is too much, every n-th occurrence of a rare stretch counts n times, and the others not."""
+    n = next(n for n in itertools.count(1) if np.minimum(counts, n) @ sizes <= n * _DISTINCT_BYTES)
+    rare = counts * (counts < n)
+    return np.asarray(counts - rare + n * np.diff(np.cumsum(rare) // n, prepend=0))
 
 
 def _stretches(texts: list[str]) -> pa.Array:
@@ -82,7 +94,7 @@ class _Words:
         letters = np.frombuffer(b"".join(words).translate(bytes.maketrans(alphabet, bytes(range(256)))), np.uint8)
         self._tokens = np.insert(letters.astype(np.int32), np.cumsum(sizes), _WORD_END)
         self._weights = np.repeat(np.fromiter(words.values(), np.int64, len(words)), sizes + 1)
-        places: Places = np.arange(len(self._tokens), dtype=np.int32 if len(self._tokens) < 1 << 31 else np.int64)
+        places: Places = np.arange(len(self._tokens), dtype=np.int32)
         self._before, self._after = np.roll(places, 1), np.roll(places, -1)
         self._keys = np.full(len(places), -1)
         """The pair that starts at each place, or a negative number."""

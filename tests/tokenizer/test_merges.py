@@ -36,3 +36,14 @@ def test_the_tokenizer_is_the_one_that_the_stock_trainer_makes(split, count, voc
     settings = {"special_tokens": bpe.SPECIAL_TOKENS, "initial_alphabet": alphabet, "show_progress": False}
     stock.train_from_iterator(sample, trainers.BpeTrainer(vocab_size=vocab_size, **settings))
     assert json.loads(ours.to_str()) == json.loads(stock.to_str())
+
+
+def test_text_without_spaces_is_thinned_to_a_bound_and_keeps_its_weight(monkeypatch):
+    pattern, sample = "|".join(bpe.SPLIT_PATTERNS["qwen3.5"]), texts("zh", 3000) + texts("ms", 1000)
+    whole = merges.count_words(sample, pattern)
+    monkeypatch.setattr(merges, "_DISTINCT_BYTES", 60_000)
+    thinned = merges.count_words(sample, pattern)
+    assert sum(map(len, thinned)) < 66_000 < sum(map(len, whole)) / 5
+    assert thinned[b" sekolah"] == whole[b" sekolah"]
+    schools = [sum(word.count("学校".encode()) * count for word, count in each.items()) for each in (whole, thinned)]
+    assert schools[1] == pytest.approx(schools[0], rel=0.15)
