@@ -334,7 +334,8 @@ def check_weights(folder: Path, shape: Shape) -> None:
     for name, count in rows.items():
         check_tensor(folder, f"{name}.weight", stored.get(f"{name}.weight"), (count, shape.hidden_size))
     if shape.tied and "lm_head.weight" in files:  # if the two differ, transformers unties them
-        head, embedding = (safe_open(files[name], framework="pt").get_tensor(name) for name in TOKEN_MATRICES)
+        opened: dict[str, Any] = {name: safe_open(files[name], framework="pt") for name in TOKEN_MATRICES}
+        head, embedding = (file.get_tensor(name) for name, file in opened.items())
         if not head.equal(embedding):
             raise UserError(
                 f"model.init_from: {folder / 'config.json'} ties the output layer to the embedding, but the weights "
