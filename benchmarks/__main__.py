@@ -21,9 +21,10 @@ from .harness import ROOT, Bench, Figure, peer_python
 
 NAMES = [
     *("pipeline", "extraction", "crawl", "clean", "quality", "dedup", "tokenizer", "pack", "loader", "scaling"),
-    *("stages", "train", "recipe", "repeats", "junk", "planner", "recovery", "backup", "evaluation", "report"),
+    *("stages", "train", "recipe", "repeats", "junk", "adapting", "planner", "recovery", "backup"),
+    *("evaluation", "report"),
 ]
-ONLY_BY_NAME = ("repeats", "junk")  # they train for most of an hour
+ONLY_BY_NAME = ("repeats", "junk", "adapting")  # they train for most of an hour
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
