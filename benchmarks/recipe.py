@@ -1,6 +1,6 @@
 """The default recipe against AdamW, in one pass.
 
-`mallam sweep` trains the `tiny` model on 800 kB of Malay news (about 400,000 tokens of a vocabulary of 512) in steps of
+`mallam sweep` trains the `tiny` model on 600 kB of Malay news (about 260,000 tokens of a vocabulary of 512) in steps of
 8 sequences of 128 tokens, with two seeds, and scores it on 60 other articles. AdamW with WarmupDecayLR, a tenth of it
 warm-up, reads all of the text at each of three rates. The default recipe reads shares of it, each in a run of its own.
 
@@ -20,7 +20,7 @@ SHARES = (0.35, 0.5, 0.75, 1)
 
 
 def run(bench: Bench) -> list[Figure]:
-    texts = split(bench.data / "corpus/ms_news.jsonl.gz", 30_000 if bench.quick else 800_000)
+    texts = split(bench.data / "corpus/ms_news.jsonl.gz", 30_000 if bench.quick else 600_000)
     study = Study(bench.scratch / "one-pass", *texts)
     warmup = f"train.warmup_steps={study.counts.samples // BATCH // 10}"
     with shared_fork_server():

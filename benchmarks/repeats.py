@@ -1,12 +1,12 @@
 """Repeating a small text.
 
-`mallam sweep` trains on 100 kB of news (about 50,000 tokens of a vocabulary of 512) in steps of 8 sequences of 128
-tokens, with two seeds, and scores the last step on 60 other articles. The default is set beside fixed decays: 0 and 0.5
-for one epoch; 0.1, 0.5 and 1.5 for four; 0.75, 1.5 and 3 for twelve. 0.1.0's defaults run for 3, 4, 5, 6 and 8 epochs.
-The rule was set on Malay at width 64 (0.17M parameters). Yoruba stayed closed until then; width 128 has 0.77M.
+`mallam sweep` trains on 46,000 tokens of Malay news at width 64 (0.17M parameters), where the rule was set, and on
+33,000 of Yoruba news, which stayed closed until then, at width 128 (0.77M). The vocabulary has 512 tokens and a step 8
+× 128. Figures are means of two seeds, at the last step, on 60 other articles. The fixed decays are 0 and 0.5 for one
+epoch; 0.1, 0.5 and 1.5 for four; and 0.75, 1.5 and 3 for twelve. 0.1.0's defaults run for 3, 4, 5, 6 and 8 epochs.
+On Yoruba, the best of those epochs is the least, and the best fixed decay at twelve is the greatest.
 
-![Malay, width 64](repeats-malay-64.svg) ![Yoruba, width 64](repeats-yoruba-64.svg)
-![Yoruba, width 128](repeats-yoruba-128.svg)
+![Malay: bits per byte by epochs](repeats-malay-64.svg) ![Yoruba: bits per byte by epochs](repeats-yoruba-128.svg)
 """
 
 from itertools import pairwise
