@@ -1,6 +1,6 @@
 """The default recipe against AdamW, in one pass.
 
-`mallam sweep` trains the `tiny` model on 600 kB of Malay news (about 260,000 tokens of a vocabulary of 512) in steps of
+`mallam sweep` trains the `tiny` model on 600 kB of Malay news (about 270,000 tokens of a vocabulary of 512) in steps of
 8 sequences of 128 tokens, with two seeds, and scores it on 60 other articles. AdamW with WarmupDecayLR, a tenth of it
 warm-up, reads all of the text at each of three rates. The default recipe reads shares of it, each in a run of its own.
 
@@ -40,11 +40,18 @@ def run(bench: Bench) -> list[Figure]:
     return [
         Figure("The best AdamW", bits(rates[0]), "bits/byte", note=by_rate),
         Figure("Least share with which our worse seed beats its better", enough, at_most=0.5, note=by_share),
-        Figure(
-            "The default over 0.1.0's",
-            bits(default[1]) / bits(released),
-            "x",
-            at_most=1,
-            note=f"{bits(default[1]):.3f} against {bits(released):.3f}",
-        ),
+        _over_released("Bits per byte beyond 0.1.0's defaults", default[1], released),
+        _wider(bench, texts),
     ]
+
+
+def _wider(bench: Bench, texts: tuple[list[str], list[str]]) -> Figure:
+    study = Study(bench.scratch / "one-pass-wider", *texts, model={"hidden_size": 128, "layers": 3})
+    (default,), (released,) = (study.sweep([0.75], *settings)[0.75] for settings in ((), RELEASED))
+    return _over_released("The same at width 128, with 0.75 of the tokens", default, released)
+
+
+def _over_released(what: str, default: dict, released: dict) -> Figure:
+    ours, theirs = (", ".join(f"{seed:.3f}" for seed in row["total"]["seeds"]) for row in (default, released))
+    ratio = bits(default) / bits(released)
+    return Figure(what, round(100 * (ratio - 1), 1), "%", at_most=0, note=f"seeds: {ours} against {theirs}")
