@@ -27,6 +27,7 @@ from mallam.shards.catalog import read_vocabulary
 from .. import stage as training
 from ..checkpoints import list_checkpoints
 from ..engine.architecture import pretrained_config, weight_files
+from ..engine.recipe import USUAL_WEIGHT_DECAY
 from ..release import stage as exporting
 from ..release.models import CHATS, FINETUNE, MODEL, read_chats_manifest, read_export, refuse_damaged, tokenizer_files
 
@@ -130,6 +131,10 @@ def tuning_run(config: RunConfig) -> RunConfig:
     if catalog is None or read_chats_manifest(folder) is None:
         raise UserError(f"{folder} holds no tuning. Run `mallam finetune` first.")
     sequences = sum(source.train.samples for source in catalog.sources.values())
+    train = training_settings(config.train, config.finetune, sequences)
+    if train.weight_decay != "auto" and not _began_in_first_release(folder):
+        # A decay that was chosen for repeated text would erase what the base knows.
+        train = train.model_copy(update={"weight_decay": min(train.weight_decay, USUAL_WEIGHT_DECAY)})
     name = config.export.name or config.run_dir.name
     # For a continued run, these keys describe its own base, and not the model that is tuned.
     own_base = dict.fromkeys(("base_name", "base_license", "instruct_twin")) if config.model.init_from else {}
@@ -141,7 +146,7 @@ def tuning_run(config: RunConfig) -> RunConfig:
             "finetune": config.finetune.model_copy(update={"data": ()}),
             "pack": config.pack.model_copy(update={"context": catalog.context}),
             "model": ModelConfig(init_from=base_of(config), sliding_window=_wider_window(config, catalog.context)),
-            "train": training_settings(config.train, config.finetune, sequences),
+            "train": train,
             # The loss on held-out chats says little about the answers, so a tuning's model is its last step.
             "checkpoint": config.checkpoint.model_copy(update={"keep_best": False}),
             "wandb": config.wandb.model_copy(update={"name": f"{config.wandb.name or config.run_dir.name}-finetune"}),
@@ -237,7 +242,12 @@ def _fingerprint(config: RunConfig) -> Fingerprint:
         weights = digest_of(content_checksums([*weight_files(base), *tokenizer_files(base)], folder / ".base.json"))
     inputs = {"the base model": weights, "finetune.data": digest_of(chats)}
     recorded = {"finetune": settings | {"context": context_of(config)}, "clean": config.clean.redaction}
-    packed = read_chats_manifest(folder)
-    if packed and "redactions" not in packed.details and list_checkpoints(folder):
-        del recorded["clean"]  # a tuning that began before chats were redacted goes on with its own shards
+    if _began_in_first_release(folder):
+        del recorded["clean"]
     return Fingerprint(recorded, inputs)
+
+
+def _began_in_first_release(folder: Path) -> bool:
+    """Such a tuning goes on as it began: with unredacted chats, and with pretraining's weight decay."""
+    packed = read_chats_manifest(folder)
+    return bool(packed and "redactions" not in packed.details and list_checkpoints(folder))

@@ -3,6 +3,7 @@ import json
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -13,6 +14,7 @@ from mallam.config.train import TrainConfig
 from mallam.pretrain import evaluate
 from mallam.pretrain.finetuning import stage
 from mallam.pretrain.finetuning.stage import training_settings
+from mallam.pretrain.release.models import read_chats_manifest
 from mallam.readers import to_messages
 from mallam.shards import Encoder, open_shards
 from tests.conftest import MALLAM, wait_until
@@ -235,6 +237,20 @@ def test_tuning_keeps_the_cluster_settings_and_not_pretrainings_recipe():
     assert (large.workers.max, large.global_batch, large.steps) == (8, 64, 300)
     assert (large.optimizer, large.lr, large.mix, large.decay_steps) == ("auto", "auto", [], "auto")
     assert (small.global_batch, small.steps) == (2, 60)
+
+
+def test_pretrainings_strong_weight_decay_reaches_only_a_tuning_that_the_first_release_began(run):
+    def decay(stated):
+        return stage.tuning_run(run.set(train__weight_decay=stated).config).train.weight_decay
+
+    packed(with_chats(run, [chat("A", "B")]))
+    assert [decay(1.5), decay(0), decay("auto")] == [0.1, 0, "auto"]
+    folder = run.dir / "finetune"
+    shutil.copytree(run.dir / "train", folder / "train", dirs_exist_ok=True)
+    assert decay(1.5) == 0.1
+    record = read_chats_manifest(folder)
+    replace(record, details={key: record.details[key] for key in ("ledger", "shortened")}).write(folder)
+    assert decay(1.5) == 1.5
 
 
 @pytest.mark.parametrize(
