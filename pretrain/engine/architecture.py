@@ -1,17 +1,18 @@
 """Builds transformers' config.json from the `model` section or a base model, and counts its sizes. Needs no torch."""
 
 import json
+import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mallam import buckets
+from mallam import buckets, pipeline
 from mallam.config import RunConfig
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
-from mallam.hub_names import downloaded_name
+from mallam.hub_names import HUB_PREFIX, downloaded_name
 
 TRANSFORMERS_NAMES = {
     "hidden_size": "hidden_size",
@@ -240,8 +241,17 @@ def check_base(config: RunConfig) -> None:
             f"{base} has no tokenizer.json, so tokenizer.add_tokens cannot start new tokens from their old pieces. "
             "Write it there with AutoTokenizer's save_pretrained, or remove add_tokens."
         )
-    if makes_shards:
+    if makes_shards and isinstance(use, str) and not (present / "tokenizer.json").is_file():
+        _check_remote_tokenizer(base, use)
+    elif makes_shards:
         added_tokens(base, present if use is None else Path(use))
+
+
+def _check_remote_tokenizer(base: Path, name: str) -> None:
+    if name.removeprefix(HUB_PREFIX) != downloaded_name(base):
+        with tempfile.TemporaryDirectory() as scratch:
+            pipeline.load("tokenizer.existing").fetch(name, Path(scratch), for_training=False)
+            added_tokens(base, Path(scratch), name)
 
 
 def download_base(folder: Path, *, with_weights: bool) -> None:
@@ -277,7 +287,7 @@ def check_init_from(model: ModelConfig, tokenizer_dir: Path) -> None:
         added_tokens(model.init_from, tokenizer_dir)
 
 
-def added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, str]:
+def added_tokens(base: Path, tokenizer_dir: Path, fetched_from: str = "") -> dict[int, str]:
     """Returns the tokens that a tokenizer adds to the base's, by id. Refuses one that changes any of the base's ids."""
     files = [folder / "tokenizer.json" for folder in (base, tokenizer_dir)]
     if not all(file.is_file() for file in files):
@@ -292,8 +302,8 @@ def added_tokens(base: Path, tokenizer_dir: Path) -> dict[int, str]:
             own = own_token_ids(base)
             return {number: token for token, number in new.items() if number not in own}
     raise UserError(
-        f"The tokenizer in {tokenizer_dir} is not that of model.init_from ({base}), so the model would "
-        f"read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
+        f"The tokenizer in {fetched_from or tokenizer_dir} is not that of model.init_from ({base}), so the model "
+        f"would read every token as another. Use the model's own tokenizer: set tokenizer.use to {base}."
     )
 
 

@@ -3,6 +3,7 @@ import shutil
 from functools import partial
 
 import pytest
+import transformers
 from pydantic import ValidationError
 
 from mallam.config import load_config
@@ -135,6 +136,7 @@ def _reconfigure(base, **changes):
         (None, ["model.layers=5"], "model.layers is 5"),
         (None, ["tokenizer.use=null"], "Set tokenizer.use"),
         (None, ["tokenizer.use=./other"], "is not that of model.init_from"),
+        (None, ["tokenizer.use=hf://Someone/Other"], "hf://Someone/Other is not that of model.init_from"),
     ],
 )
 def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeypatch, spoil, settings, message):
@@ -143,6 +145,8 @@ def test_an_unusable_base_is_refused_before_any_data_work(cli, tmp_path, monkeyp
     shutil.copy(checkpoint(tmp_path / "same") / "tokenizer.json", tmp_path / "base")
     checkpoint(tmp_path / "other", vocabulary={"z": 0})
     bpe.save(bpe.train_byte_level(["ab"], 300), checkpoint(tmp_path / "fine"))
+    from_folder = transformers.AutoTokenizer.from_pretrained
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: from_folder(tmp_path / "fine"))
     if spoil:
         spoil(tmp_path / "base")
     (tmp_path / "text.jsonl").write_text('{"text": "Selamat pagi"}\n')
