@@ -16,7 +16,8 @@ from .harness import ROOT
 MOST_BYTES = 40_000_000
 # The machine's own transformers may be older than ours. These come with what they need, apart from `_LEFT_OUT`.
 WITH_DEPENDENCIES = (
-    *("transformers", "pydantic", "orjson", "psutil", "tenacity", "xxhash", "zstandard"),
+    *("transformers", "pydantic", "frostwork", "loky", "orjson", "psutil", "python-xz"),
+    *("tenacity", "xxhash", "zstandard"),
     *("einops", "hjson", "msgpack", "ninja", "py-cpuinfo"),  # DeepSpeed's
 )
 NEEDING_TORCH = ("deepspeed", "accelerate")

@@ -17,6 +17,11 @@ _SILENCE_ON_TERMINAL_S, _SILENCE_IN_LOG_S = 10.0, 60.0
 _printed = threading.Event()
 
 
+def without_surrogates(text: str) -> str:
+    """Joins the halves of each pair, and turns a half on its own into U+FFFD."""
+    return text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
+
+
 def printable(text: str) -> str:
     """The text with terminal escapes and direction overrides spelt out."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ..config.sources import ReadOptions
+from ..console import without_surrogates
 from ..errors import UserError
 from . import kinds
 from .files import (
@@ -37,7 +38,6 @@ from .rows import (
     may_be_chat,
     names_text,
     parse_json,
-    without_surrogates,
 )
 
 _CHUNK = 1 << 20

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ..config.sources import ReadOptions
+from ..console import without_surrogates
 from ..documents import chat_text
 from .files import BadRow, checked
 
@@ -51,11 +52,6 @@ def parse_json(raw: bytes | str) -> Any:
         raise BadRow(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
     except ValueError as error:
         raise BadRow(f"it is not valid JSON ({error})") from None
-
-
-def without_surrogates(text: str) -> str:
-    """Joins the halves of each pair, and turns a half on its own into U+FFFD."""
-    return text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
 
 
 class Entry(NamedTuple):

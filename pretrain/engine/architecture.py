@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mallam import buckets, pipeline
+from mallam import buckets
 from mallam.config import RunConfig
 from mallam.config.train import ModelConfig
 from mallam.errors import UserError
@@ -250,6 +250,8 @@ def check_base(config: RunConfig) -> None:
 def _check_remote_tokenizer(base: Path, name: str) -> None:
     if name.removeprefix(HUB_PREFIX) != downloaded_name(base):
         with tempfile.TemporaryDirectory() as scratch:
+            from mallam import pipeline  # a worker needs none of the data stages' libraries
+
             pipeline.load("tokenizer.existing").fetch(name, Path(scratch), for_training=False)
             added_tokens(base, Path(scratch), name)
 

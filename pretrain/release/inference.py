@@ -12,9 +12,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
 from transformers.initialization import no_init_weights
 
-from mallam.console import warn
+from mallam.console import warn, without_surrogates
 from mallam.errors import UserError
-from mallam.readers.rows import without_surrogates
 from mallam.shards import Encoder
 
 from ..checkpoints import Checkpoint, Reader

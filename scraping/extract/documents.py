@@ -12,7 +12,7 @@ from urllib.parse import urljoin
 from lxml.html import HtmlElement
 
 from mallam.config.sources import JsonApi, Source
-from mallam.readers.rows import without_surrogates
+from mallam.console import without_surrogates
 
 from ..pages import Page, Skip, opted_out
 from ..robots import page_opt_out
