@@ -1,4 +1,4 @@
-# A model of 3M parameters in a few minutes on a CPU. It runs as it is, on what the checkout holds:
+# A model of 2M parameters in about a minute on a CPU. It runs as it is, on the demo's model-written text:
 # put your own files, folders or sites under `sources`.
 run_dir: ../runs/laptop
 
@@ -6,19 +6,19 @@ sources:
   pages:
     path: ../mallam/demo_site/**/*.html
     license: Model-written for the demo
-  code:
-    path: [../mallam/**/*.py, ../pretrain/**/*.py, ../scraping/**/*.py]
-    profile: code
+  text:
+    path: ../mallam/demo_text
+    license: Model-written for the demo
 
 tokenizer:
-  vocab_size: 4096
+  vocab_size: 1024
 pack:
-  context: 256
+  context: 128
 model: small
 train:
-  steps: 150
+  steps: 60
   global_batch: 16
   workers: 2
   precision: fastest
 checkpoint:
-  every_steps: 50
+  every_steps: 20
