@@ -93,7 +93,7 @@ def _memory_figures(bench: Bench) -> list[Figure]:
     usages = []
     for pages in sizes:
         usages.append(_crawl(bench, f"memory-{pages}", hosts := _Hosts(1, pages), rate=1e6))
-        assert len(hosts.arrivals[hosts.names[0]]) == pages + 1
+        assert len(hosts.arrivals[hosts.names[0]]) == pages + 2  # with robots.txt and tdmrep.json
     small, large = (usage.peak_bytes / 1e6 for usage in usages)
     what = f"Peak memory at {sizes[1]:,} pages against {sizes[0]:,}"
     return [
