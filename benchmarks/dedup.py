@@ -1,11 +1,11 @@
 """Deduplication.
 
-`mallam dedup`, JSONL in and JSONL out, with word 5-grams and a threshold of 0.95 unless said otherwise. All
-inputs are made by recombining the corpus's sentences; in the large ones, one document in twenty is an exact or
-near copy. mallam and rensa are timed as whole commands on one core; mallam runs before and after it, and the mean
-counts. rensa 0.5.0 has 128 permutations in 16 bands. marin-dupekit 0.1.1 (128 permutations of character 5-grams, in 4
-bands) and dolma 1.2.1 (a Bloom filter of word 5-grams, which marks copies but writes no documents) get the first 50 MB,
-and their imports are left out. Only mallam checks its candidates' true similarity.
+`mallam dedup`, JSONL in and JSONL out, with word 5-grams and a threshold of 0.95 unless said otherwise. All inputs are
+made by recombining the corpus's sentences; in the large ones, one document in twenty is an exact or near copy. mallam
+and rensa are timed as whole commands on one core; mallam runs before and after it, and the mean counts. rensa 0.5.0 has
+128 permutations in 16 bands. marin-dupekit 0.1.1 (128 permutations of character 5-grams, in 4 bands) and dolma 1.2.1 (a
+Bloom filter of word 5-grams, which marks copies but writes no documents) get the first 50 MB, and their imports are
+left out. Only mallam checks its candidates' true similarity. Half of its time goes to reading and writing.
 
 A planted pair is a document and the same with some words replaced; its true similarity comes from plain Python
 sets. Of the short documents, the last 30% repeat one drawn from anywhere before, half of them in capitals, so

@@ -3,8 +3,9 @@
 From JSONL to finished shards of 4,096 tokens, with a vocabulary of 32,000, per CPU-second on one core. Ours is the
 whole `mallam pack` command, start-up and checksums included. The original's way is a transformers tokenizer called on
 batches, Python lists and MDSWriter; it gets the first 20 MB of the same file, and its start-up is left out. The sides
-take turns for three rounds, and each one's median counts. Recombined text has fewer distinct words than new text,
-which favours an encoder that remembers words, so the real corpus is given too.
+take turns for three rounds, and each one's median counts. gigatoken's encoding and our start-up alone take about what
+the target allows. Recombined text has fewer distinct words than new text, which favours an encoder that remembers
+words, so the real corpus is given too.
 """
 
 import shutil

@@ -1,9 +1,10 @@
 """The whole pipeline.
 
 One `mallam run --until pack` takes 2 GB of recombined JSONL through scrape, clean, dedup, the tokenizer and pack, on
-all cores. Release 0.1.0 (commit 2806dc8) does the same in the same environment. Each has its own defaults, so only
-this release redacts, scores and removes boilerplate. Memory is the peak sum over all processes. Dedup is then timed by
-itself: in that run, where it decodes and encodes zstd Parquet, and alone, where it copies the lines that it keeps.
+all cores. Release 0.1.0 (commit 2806dc8) does the same in the same environment. Each has its own defaults, so only this
+release redacts, scores and removes boilerplate, and cleaning takes nearly half of its time. Memory is the peak sum over
+all processes. Dedup is then timed by itself: in that run, where it decodes and encodes zstd Parquet, and alone, where
+it copies the lines that it keeps.
 
 The estimate scales the measured time by bytes and cores, and was not run. It is a lower bound: one process cuts the
 input, the disk must keep up, and new text has more distinct words than recombined text.

@@ -1,14 +1,15 @@
 """The data stages beside release 0.1.0.
 
 Both run in the same environment, with their own default rules, on 200 MB of recombined JSONL and a tokenizer sample of
-20 MB. Times are of whole commands. Reads are the bytes that the kernel counts for a scrape with one worker, less those
-for a scrape of one line, on text that compresses to almost nothing. The tiny files hold one sentence each; they and the
-same sentences as one JSONL file go through `mallam run --until dedup`.
+20 MB. Times are of whole commands, the median of three alternating rounds. Reads are the bytes that the kernel counts
+for a scrape with one worker, less those for a scrape of one line, on text that compresses to almost nothing. The tiny
+files hold one sentence each; they and the same sentences as one JSONL file go through `mallam run --until dedup`.
 """
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from . import versions
@@ -30,7 +31,8 @@ print(open("/proc/self/io").read().split()[1], sum(os.path.basename(name) == "ti
 
 def run(bench: Bench) -> list[Figure]:
     now, then, source = versions.checkout(bench), versions.release(bench), bench.recombined(1 if bench.quick else 200)
-    compared = _against_the_release(_each_stage(now, source), _each_stage(then, source))
+    rounds = [(_each_stage(now, source), _each_stage(then, source)) for _ in range(1 if bench.quick else 3)]
+    compared = _against_the_release(*map(_medians, zip(*rounds, strict=True)))
     return [_reads(bench, now), _one_row_files(bench, now), *_tiny_files(bench, now), *compared]
 
 
@@ -83,6 +85,11 @@ def _each_stage(version: Version, source: Path) -> dict[str, Usage]:
         "pack": ["--out", folder / "packed", "--tokenizer", folder / "alone"],
     }
     return usages | {f"{stage} alone": version.mallam(stage, source, *options[stage]) for stage in STAGES}
+
+
+def _medians(rounds: Sequence[Mapping[str, Usage]]) -> dict[str, Usage]:
+    by_cpu = attrgetter("cpu_seconds")
+    return {name: sorted((each[name] for each in rounds), key=by_cpu)[len(rounds) // 2] for name in rounds[0]}
 
 
 def _against_the_release(ours: Mapping[str, Usage], theirs: Mapping[str, Usage]) -> Iterator[Figure]:

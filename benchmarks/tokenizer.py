@@ -6,7 +6,8 @@ SentencePiece). A result is our tokens divided by Mistral's. For `add_tokens`, S
 tokens from the Malay and Tamil of the same training text, and is set against itself on the same unseen documents.
 
 Trainers are timed by CPU on one core, from texts in memory to merges: on that text, and on 200 MB of recombined text,
-the default sample's size. rustbpe 0.1.0 is given our split pattern. gigatoken 0.10.0 can only use GPT-2's.
+the default sample's size. rustbpe 0.1.0 is given our split pattern. gigatoken 0.10.0 can only use GPT-2's, which splits
+Tamil words, so mallam has its own trainer.
 """
 
 import itertools
