@@ -153,7 +153,8 @@ def expendable(
     left_by_user = {rollback.left for rollback in lineage.rollbacks}
 
     def stays(folder: Folder) -> bool:
-        if folder.set_aside or folder.attempt > lineage.attempt:
+        # Only rank 0 prunes, so the others may already be writing the next save.
+        if folder.set_aside or (folder.attempt, folder.step) > (lineage.attempt, lineage.last_saved):
             return True
         milestone = settings.keep_every is not None and folder.step % settings.keep_every == 0
         return folder.committed and (folder in kept or milestone or folder[:2] in left_by_user)

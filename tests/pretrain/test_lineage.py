@@ -115,6 +115,14 @@ def test_the_last_n_every_kth_and_the_way_back_are_kept(tmp_path):
     assert names(every_folder(tmp_path)) == ["40-a1", "60-a1", "66-a1", "69-a1"]
 
 
+def test_pruning_spares_the_next_save_that_a_quicker_rank_has_begun(tmp_path):
+    attempt, following = Attempt(tmp_path, keep_last=1).save(10), Checkpoint.of(tmp_path, 21, 1)
+    fields = write_files(following, random_tensors(SHAPES), SHAPES, 2)
+    attempt.save(20, safe=20).manager.commit(following, fields)
+    assert names(every_folder(tmp_path)) == ["20-a1", "21-a1"]
+    assert len(Reader(following, 0).read("w", 0, 10)) == 10
+
+
 def test_the_way_back_is_kept_while_a_spike_builds(tmp_path):
     attempt = Attempt(tmp_path, keep_last=1).save(10, 20).save(30, 40, safe=25)
     assert names(every_folder(tmp_path)) == ["20-a1", "40-a1"]
