@@ -7,8 +7,8 @@ excluded, best of three rounds that alternate between the sides.
 
 The article rules are written and checked on the open part only, with one exception: a rule was added for a closed page
 of world news that kept 14% of its text (F1 0.940 before it), so those figures are not blind. The forum rules are older
-than the split. rs-trafilatura 0.1.1 has no Linux wheel for Python 3.11; under 3.12 it scores 0.948 on the open articles
-and 0.970 on the closed ones.
+than the split. Where a rule must choose, it keeps text rather than raise the score. rs-trafilatura 0.1.1 has no Linux
+wheel for Python 3.11; under 3.12 it scores 0.948 on the open articles and 0.970 on the closed ones.
 """
 
 import gzip

@@ -1,10 +1,10 @@
 """The data stages beside release 0.1.0.
 
 Both run in the same environment, with their own default rules, on 200 MB of recombined JSONL and a tokenizer sample of
-20 MB. Times are of whole commands, the median of three alternating rounds. 0.1.0 starts 0.35 s sooner, as it patches
-numba's private names. Reads are the bytes that the kernel counts for a scrape with one worker, less those for a scrape
-of one line, on text that compresses to almost nothing. The tiny files hold one sentence each; they and the same
-sentences as one JSONL file go through `mallam run --until dedup`.
+20 MB. Times are of whole commands, the median of three alternating rounds. 0.1.0's dedup starts 0.35 s sooner, in part
+because it patches numba's private names. Reads are the bytes that the kernel counts for a scrape with one worker, less
+those for a scrape of one line, on text that compresses to almost nothing. The tiny files hold one sentence each; they
+and the same sentences as one JSONL file go through `mallam run --until dedup`.
 """
 
 import itertools
