@@ -19,7 +19,8 @@ from lxml import etree
 from lxml.html import HtmlElement
 
 from ..pages import Skip
-from .markup import HEADINGS, Block, blocks_of, fragment_text, join_blocks, title_of
+from .layout import HEADINGS, Block, blocks_of, fragment_text, join_blocks
+from .markup import title_of
 
 
 class _Mark(IntEnum):

@@ -16,7 +16,7 @@ from mallam.console import without_surrogates
 
 from ..pages import Page, Skip, opted_out
 from ..robots import page_opt_out
-from . import articles, forums, markup
+from . import articles, forums, layout, markup
 from .json_api import item_text, load_json, values_at
 from .pdf import pdf_text
 
@@ -129,7 +129,7 @@ def _read_html(html: str, source: Source, template: Collection[str]) -> Content:
     if source.extractor == "fast":
         return Content(articles.fast_text(html))
     tree = markup.parse(html)
-    titles = [markup.render(element) for element in markup.select(tree, chosen.title)] if chosen.title else []
+    titles = [layout.render(element) for element in markup.select(tree, chosen.title)] if chosen.title else []
     meta = {"title": titles[0] if titles else markup.title_of(tree)}
     for selector in chosen.remove:
         markup.remove(markup.select(tree, selector))
@@ -152,7 +152,7 @@ def _selected_text(tree: HtmlElement, selector: str | None, other: str | None) -
     elements = markup.outermost(markup.select(tree, selector)) if selector else []
     if not elements:
         raise Skip("no_match", f"nothing on the page matches {selector or other}")
-    return "\n\n".join(filter(None, map(markup.render, elements)))
+    return "\n\n".join(filter(None, map(layout.render, elements)))
 
 
 def _thread_row(thread: list[tuple[Page, Content]]) -> Row:

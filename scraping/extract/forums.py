@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from lxml.html import HtmlElement
 
-from .markup import outermost, remove, render, select
+from .layout import render
+from .markup import outermost, remove, select
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from mallam.readers import BadRow
 from mallam.readers.rows import parse_json
 
 from ..pages import Page, Skip
-from .markup import fragment_text
+from .layout import fragment_text
 
 _TAG = re.compile(r"</[a-z]\w*>|<(?:br|p|img)\b[^>]*>", re.I)
 

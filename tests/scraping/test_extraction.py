@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.extraction import article_f1, forum_f1, gold_pages, ours, outputs, recall
 from mallam.config.sources import Source
 from mallam.scraping.extract.documents import read_page
-from mallam.scraping.extract.markup import fragment_text
+from mallam.scraping.extract.layout import fragment_text
 from mallam.scraping.pages import Page, Skip
 
 from .web import Reply, article, links, page, prose, warc
