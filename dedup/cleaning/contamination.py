@@ -11,7 +11,7 @@ from mallam.config.data import Benchmark
 from mallam.console import warn
 from mallam.errors import UserError
 from mallam.readers import BadRow, blocks, find_files
-from mallam.readers.block import FileBlock
+from mallam.readers.cutting import FileBlock
 from mallam.words import PhraseIndex
 
 from .repairs import repaired

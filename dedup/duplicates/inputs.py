@@ -16,7 +16,7 @@ from mallam.errors import UserError
 from mallam.inputs import Input, Piece, StoredPiece
 from mallam.ledger import Ledger
 from mallam.readers import Block
-from mallam.readers.block import LineBlock, split_lines
+from mallam.readers.json_lines import LineBlock, split_lines
 from mallam.sinks import Result
 
 from .disk import read_ranges

@@ -16,7 +16,7 @@ from .files import source_name as source_name
 if TYPE_CHECKING:
     from .block import Block as Block
     from .block import Rows as Rows
-    from .block import blocks as blocks
+    from .cutting import blocks as blocks
     from .rows import Entry as Entry
     from .rows import Messages as Messages
     from .rows import to_messages as to_messages

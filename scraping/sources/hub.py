@@ -15,7 +15,8 @@ from mallam.buckets import Unavailable
 from mallam.config.sources import Source
 from mallam.errors import RunError, UserError, nearest_hint
 from mallam.readers import BadRow, Entry, InputFile, Rows
-from mallam.readers.block import EntryBlock, check_fields
+from mallam.readers.block import EntryBlock
+from mallam.readers.cutting import check_fields
 from mallam.readers.files import ROW_FORMATS
 from mallam.readers.rows import to_document
 from mallam.retry import retry

@@ -9,7 +9,6 @@ import pytest
 
 from mallam.errors import UserError
 from mallam.readers import ReadOptions, blocks, find_files, mostly_code, to_messages
-from mallam.readers import block as block_module
 
 from .test_readers import ROWS, jsonl, parquet, read_all, spreadsheet
 
@@ -177,7 +176,7 @@ def test_parquet_keeps_to_the_block_size_and_the_limit(tmp_path, monkeypatch):
     rows = [{"id": datetime.date(2026, 1, day), "text": f"{day:02}" * 5000} for day in range(1, 21)]
     pq.write_table(pa.Table.from_pylist([*rows, {"text": "x" * 50_000}]), path := tmp_path / "a.parquet")
     assert max(block.size for block in blocks(find_files([path]), "s", block_bytes=20_000)) < 100_000
-    monkeypatch.setattr(block_module, "MAX_ROW_BYTES", 40_000)
+    monkeypatch.setattr("mallam.readers.parquet.MAX_ROW_BYTES", 40_000)
     documents, skipped = read_all(path, skip_bad_rows=True)
     assert (len(documents), documents[0]["id"], skipped[0]["reason"]) == (20, "2026-01-01", "bad_row")
 

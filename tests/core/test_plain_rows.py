@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mallam.readers import ReadOptions
-from mallam.readers.block import LineBlock, plain_columns
+from mallam.readers.json_lines import LineBlock, plain_columns
 
 KEYS = ["text", "Text", "content", "id", "ID", "url", "lang", " Lang", "messages", "score", "meta", "prompt", "answer"]
 VALUES = ["satu", "", "é", "\ud800", "\U0001f600", None, 7, 2**70, 1.5, True, ["a"], {"site": "b"}, {"n": [1]}]

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 from mallam.errors import UserError
 from mallam.readers import ReadOptions, blocks, find_files, formats, source_name
-from mallam.readers import block as block_module
 
 TEXTS = ['Kata dia, "baik";\nesok\tjumpa – café', "ڤڠاجين جاوي", "தமிழ் மொழி", "中文\u2028文本", "    return x"]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -210,7 +209,7 @@ def test_a_cut_file_is_never_a_success(read, name, content):
 
 
 def test_a_row_over_the_limit_costs_that_row_alone(read, monkeypatch):
-    monkeypatch.setattr(block_module, "MAX_ROW_BYTES", 200)
+    monkeypatch.setattr("mallam.readers.json_lines.MAX_ROW_BYTES", 200)
     content = jsonl([*ROWS[:2], {"text": "x" * 5000}, *ROWS[2:]])
     with pytest.raises(UserError, match=r"line 3: .*limit"):
         read("a.jsonl", content, 64)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mallam.readers import ReadOptions
-from mallam.readers.block import LineBlock
+from mallam.readers.json_lines import LineBlock
 
 scan = LineBlock("s", ReadOptions(), 0, "a.jsonl", "a", 1, 1, b"").scan
 FIRST = b'{"id":"0","text":"a"}\n'
